@@ -38,7 +38,7 @@ def compile_stub(proto: Path) -> str:
         # Enum values are plain integers at run time, and our tables hold them as such.
         return re.sub(
             r'ValueType = (\w+\.)?NewType\("ValueType", ([\w.]+)\)',
-            r"ValueType = \2",
+            r"ValueType: _TypeAlias = \2",
             stub.read_text(),
         )
 

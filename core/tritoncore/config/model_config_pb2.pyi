@@ -24,7 +24,7 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class _DataType:
-    ValueType = _builtins.int
+    ValueType: _TypeAlias = _builtins.int
     V: _TypeAlias = ValueType  # noqa: Y015
 
 class _DataTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataType.ValueType], _builtins.type):
@@ -120,7 +120,7 @@ class ModelInstanceGroup(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     class _Kind:
-        ValueType = _builtins.int
+        ValueType: _TypeAlias = _builtins.int
         V: _TypeAlias = ValueType  # noqa: Y015
 
     class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelInstanceGroup._Kind.ValueType], _builtins.type):
@@ -143,7 +143,7 @@ class ModelInstanceGroup(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         class _SecondaryDeviceKind:
-            ValueType = _builtins.int
+            ValueType: _TypeAlias = _builtins.int
             V: _TypeAlias = ValueType  # noqa: Y015
 
         class _SecondaryDeviceKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelInstanceGroup.SecondaryDevice._SecondaryDeviceKind.ValueType], _builtins.type):
@@ -245,7 +245,7 @@ class ModelInput(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     class _Format:
-        ValueType = _builtins.int
+        ValueType: _TypeAlias = _builtins.int
         V: _TypeAlias = ValueType  # noqa: Y015
 
     class _FormatEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelInput._Format.ValueType], _builtins.type):
@@ -347,7 +347,7 @@ class BatchInput(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     class _Kind:
-        ValueType = _builtins.int
+        ValueType: _TypeAlias = _builtins.int
         V: _TypeAlias = ValueType  # noqa: Y015
 
     class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[BatchInput._Kind.ValueType], _builtins.type):
@@ -400,7 +400,7 @@ class BatchOutput(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     class _Kind:
-        ValueType = _builtins.int
+        ValueType: _TypeAlias = _builtins.int
         V: _TypeAlias = ValueType  # noqa: Y015
 
     class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[BatchOutput._Kind.ValueType], _builtins.type):
@@ -520,7 +520,7 @@ class ModelOptimizationPolicy(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     class _ModelPriority:
-        ValueType = _builtins.int
+        ValueType: _TypeAlias = _builtins.int
         V: _TypeAlias = ValueType  # noqa: Y015
 
     class _ModelPriorityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelOptimizationPolicy._ModelPriority.ValueType], _builtins.type):
@@ -812,7 +812,7 @@ class ModelQueuePolicy(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     class _TimeoutAction:
-        ValueType = _builtins.int
+        ValueType: _TypeAlias = _builtins.int
         V: _TypeAlias = ValueType  # noqa: Y015
 
     class _TimeoutActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelQueuePolicy._TimeoutAction.ValueType], _builtins.type):
@@ -923,7 +923,7 @@ class ModelSequenceBatching(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         class _Kind:
-            ValueType = _builtins.int
+            ValueType: _TypeAlias = _builtins.int
             V: _TypeAlias = ValueType  # noqa: Y015
 
         class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelSequenceBatching.Control._Kind.ValueType], _builtins.type):
