@@ -1,0 +1,92 @@
+"""What each hook is given. The server makes these; a backend only reads them."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeAlias
+
+from tritoncore.backend.services import Services
+from tritoncore.config.schema import ModelConfig, ModelInstanceGroup
+
+DeviceKind: TypeAlias = Literal["CPU", "GPU", "MODEL"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """What `tritoncore_backend` yields: the backend's traits, and any state its models share."""
+
+    state: Any = None
+    default_model_filename: str = ""
+    device_kinds: tuple[DeviceKind, ...] = ("CPU",)
+    default_cpu_instances: int = 1
+    accepts_device_tensors: bool = False
+    """If not, inputs that are on a GPU are copied to the host before `execute`."""
+
+
+@dataclass(kw_only=True)
+class BackendContext:
+    name: str
+    config: Mapping[str, str]
+    """Its `--backend-config` settings, over those given for all backends."""
+    directory: Path
+    """The `--backend-directory`."""
+    cpu_budget: int
+    """The logical CPUs that the whole server may keep busy."""
+    services: Services
+    logger: logging.Logger
+    state: Any = None
+    """The `state` of the `Backend` that was yielded."""
+
+
+@dataclass(kw_only=True)
+class ModelContext:
+    backend: BackendContext
+    name: str
+    version: int
+    directory: Path
+    """The version's folder. Its parent is the model's."""
+    config: ModelConfig
+    """By the time instances are opened it is complete, with its instance groups filled in."""
+    auto_complete: bool
+    """False under `--disable-auto-complete-config`."""
+    default_max_batch_size: int
+    execute_timeout_secs: float
+    """0 for none. The server watches a plain `execute`; an async one must watch itself."""
+    logger: logging.Logger
+    """Writes to the server's log under the model's name."""
+    state: Any = None
+    """What `tritoncore_model` yielded."""
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        return {key: value.string_value for key, value in self.config.parameters.items()}
+
+
+class InstanceHealth(Protocol):
+    """How an instance says whether it can work. Any thread may call these."""
+
+    def down(self, reason: str) -> None:
+        """It has lost its state and is recovering. Its sequences fail; other requests wait."""
+
+    def up(self) -> None:
+        """It has recovered."""
+
+    def dead(self, reason: str) -> None:
+        """It will not recover. When a model's last instance is dead, its queue fails."""
+
+
+@dataclass(kw_only=True)
+class InstanceContext:
+    model: ModelContext
+    name: str
+    group: ModelInstanceGroup
+    kind: DeviceKind
+    device_id: int | None
+    """The CUDA ordinal, when `kind` is "GPU". Run there or raise; never fall back."""
+    gpu_uuid: str
+    model_file: Path
+    """The `default_model_filename`, or this GPU's entry in `cc_model_filenames`. May not exist."""
+    threads: int
+    """This instance's even share of the CPU budget among the model's instances, at least 1."""
+    health: InstanceHealth

@@ -1,0 +1,61 @@
+"""The hook spec: TRITONBACKEND's three nested lifetimes, each as a context manager.
+
+A backend is a module named by an entry point in the group `tritoncore.backends`. It sets
+`API_VERSION` to the version that it was written for, and implements `tritoncore_instance`; the
+other hooks are optional. The server leaves the contexts in reverse, also when a load fails.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+import pluggy
+
+from tritoncore.backend.batch import Batch
+from tritoncore.backend.contexts import Backend, BackendContext, InstanceContext, ModelContext
+from tritoncore.backend.request import Request
+
+API_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("tritoncore")
+hookimpl = pluggy.HookimplMarker("tritoncore")
+
+BatchRule: TypeAlias = Callable[[Sequence[Request], Request], bool]
+"""Given a batch that is not empty and the next request, says whether that request may join."""
+
+
+class Instance(Protocol):
+    """One copy of a model on one device.
+
+    A plain `execute` runs on the instance's own thread, where the instance was opened. An
+    `async def execute` runs on the server's loop and must never block; such an instance may have
+    an attribute `max_concurrency` to be given that many batches at once.
+
+    An exception fails each request of the batch that has not ended.
+    """
+
+    def execute(self, requests: Batch, /) -> Awaitable[None] | None: ...
+
+
+class BackendHooks(Protocol):
+    @hookspec(firstresult=True)
+    def tritoncore_backend(self, backend: BackendContext) -> AbstractContextManager[Backend]:
+        """Entered on a loading thread when a model first needs the backend, left at shutdown."""
+
+    @hookspec(firstresult=True)
+    def tritoncore_model(self, model: ModelContext) -> AbstractContextManager[Any]:
+        """Entered on a loading thread for each version that is loaded.
+
+        It may complete `model.config` in place. What it yields becomes `model.state`.
+        """
+
+    @hookspec(firstresult=True)
+    def tritoncore_instance(self, instance: InstanceContext) -> AbstractContextManager[Instance]:
+        """Entered and left on the instance's own thread, which lives for all that time."""
+
+    @hookspec(firstresult=True)
+    def tritoncore_batch_rule(self, model: ModelContext) -> BatchRule | None:
+        """A further condition for the dynamic batcher. The rule must be quick and keep no state.
+
+        A model's own `batchstrategy.py` may implement this hook too, and then comes first.
+        """

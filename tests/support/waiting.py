@@ -1,0 +1,13 @@
+"""Waiting for a condition, with a deadline."""
+
+import time
+
+TIMEOUT = 60
+
+
+def wait_until(condition, what="the condition", timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.005)
+    return result
