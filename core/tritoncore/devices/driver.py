@@ -1,0 +1,112 @@
+"""The one door to the CUDA driver: checked calls, and each GPU's primary context."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from tritoncore.errors import Code, ServingError
+
+# After one of these the context is lost, and only a new process gets a working one.
+_STICKY = frozenset(
+    f"CUDA_ERROR_{name}"
+    for name in (
+        "ASSERT",
+        "CONTAINED",
+        "ECC_UNCORRECTABLE",
+        "HARDWARE_STACK_ERROR",
+        "ILLEGAL_ADDRESS",
+        "ILLEGAL_INSTRUCTION",
+        "INVALID_ADDRESS_SPACE",
+        "INVALID_PC",
+        "LAUNCH_FAILED",
+        "LAUNCH_TIMEOUT",
+        "MISALIGNED_ADDRESS",
+        "TENSOR_MEMORY_LEAK",
+    )
+)
+
+_contexts: dict[int, Any] = {}
+_contexts_lock = threading.Lock()
+_fatal_listeners: list[Callable[[str], None]] = []
+
+
+class CudaError(ServingError):
+    """A driver call failed. `name` is the driver's own, such as "CUDA_ERROR_OUT_OF_MEMORY"."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        unavailable = name in ("", "CUDA_ERROR_OUT_OF_MEMORY")
+        super().__init__(message, Code.UNAVAILABLE if unavailable else Code.INTERNAL)
+        self.name = name
+
+    @property
+    def sticky(self) -> bool:
+        """Whether every later call in this process will fail too."""
+        return self.name in _STICKY
+
+
+@cache
+def bindings() -> Any:
+    """`cuda.bindings.driver`, initialised. That makes no context, so it costs no GPU memory."""
+    try:
+        # Tried first, so that a machine without a driver does not pay for the import.
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise CudaError("no NVIDIA driver was found (libcuda.so.1 cannot be loaded)") from None
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except (ImportError, RuntimeError) as error:
+        raise CudaError(f"the cuda-bindings package is unusable: {error}") from None
+    if status:
+        raise CudaError(f"the CUDA driver does not start: cuInit gave {status.name}")
+    return driver
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """Calls the driver. Gives None, its one result, or a list of several."""
+    status, *results = getattr(bindings(), function)(*arguments)
+    if status:
+        error = CudaError(f"{function} failed with {status.name}", status.name)
+        if error.sticky:
+            for listener in tuple(_fatal_listeners):
+                listener(f"CUDA cannot recover in this process: {error}")
+        raise error
+    return results if len(results) > 1 else results[0] if results else None
+
+
+@contextmanager
+def reporting_fatal_errors(listener: Callable[[str], None]) -> Iterator[None]:
+    """Tells `listener` of each sticky error meanwhile, on whichever thread meets it."""
+    _fatal_listeners.append(listener)
+    try:
+        yield
+    finally:
+        _fatal_listeners.remove(listener)
+
+
+class on_device:
+    """Makes a GPU current on this thread for the length of a `with` block. Blocks may nest.
+
+    The first use of a GPU creates its context, which is slow. It then stays until the process
+    ends, as it does for the libraries that share it: a tensor may outlive any model.
+    """
+
+    __slots__ = ("_context",)
+
+    def __init__(self, device_id: int) -> None:
+        if device_id not in _contexts:
+            with _contexts_lock:
+                if device_id not in _contexts:
+                    device = call("cuDeviceGet", device_id)
+                    _contexts[device_id] = call("cuDevicePrimaryCtxRetain", device)
+        self._context = _contexts[device_id]
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *_: object) -> None:
+        bindings().cuCtxPopCurrent()
