@@ -1,0 +1,139 @@
+"""The shared memory extension: regions that clients register, and tensors placed in them.
+
+Every frontend of an engine uses the one `SharedMemory`, on the server's loop.
+"""
+
+import argparse
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from weakref import WeakKeyDictionary, proxy
+
+from tritoncore.errors import Code, ServingError, invalid
+from tritoncore.messages import InferRequest
+from tritoncore.tensors import Tensor, size_in_bytes
+from tritoncore_frontends.parameters import brief, whole_number
+from tritoncore_frontends.regions import CudaRegion, SystemRegion
+
+if TYPE_CHECKING:
+    from tritoncore.engine import Engine
+
+Kind: TypeAlias = Literal["system", "cuda"]
+Region: TypeAlias = SystemRegion | CudaRegion
+
+_KINDS: dict[Kind, type[Region]] = {"system": SystemRegion, "cuda": CudaRegion}
+_registries: "WeakKeyDictionary[Engine, SharedMemory]" = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The part of a region that one tensor may use. It keeps the region open."""
+
+    region: Region
+    offset: int
+    byte_size: int
+
+    @property
+    def on_device(self) -> bool:
+        return isinstance(self.region, CudaRegion)
+
+    def write(self, name: str, tensor: Tensor) -> dict[str, str | int]:
+        """Stores the output `name`. Returns the parameters that describe it in the response."""
+        size = size_in_bytes(tensor)
+        if size > self.byte_size:
+            raise invalid(
+                f"output '{name}' takes {size} bytes, but the request gives it {self.byte_size} "
+                f"in shared memory region '{self.region.name}'"
+            )
+        self.region.write(tensor, self.offset)
+        return {"shared_memory_region": self.region.name, "shared_memory_byte_size": size}
+
+
+class SharedMemory:
+    def __init__(self, engine: "Engine", enabled: bool) -> None:
+        self._engine: Engine = proxy(engine)
+        self._enabled = enabled
+        self._regions: dict[str, Region] = {}
+
+    @staticmethod
+    def of(engine: "Engine", options: argparse.Namespace) -> "SharedMemory":
+        if engine not in _registries:
+            _registries[engine] = SharedMemory(engine, options.allow_client_shm)
+        return _registries[engine]
+
+    def register_system(self, name: str, key: str, offset: int, byte_size: int) -> None:
+        self._check_new(name)
+        self._regions[name] = SystemRegion(name, key, offset, byte_size)
+
+    async def register_cuda(self, name: str, handle: bytes, device_id: int, byte_size: int) -> None:
+        """`handle` is the raw CUDA IPC handle. The first use of a device takes a while."""
+        self._check_new(name)
+        region = await asyncio.to_thread(CudaRegion, name, handle, device_id, byte_size)
+        self._check_new(name)
+        self._regions[name] = region
+
+    def unregister(self, kind: Kind, name: str = "") -> None:
+        """Without a name, drops every region of the kind. An unknown name is no error."""
+        for region in self._select(kind, name):
+            del self._regions[region.name]
+
+    def status(self, kind: Kind, name: str = "") -> list[dict[str, Any]]:
+        """Each has name and byte_size, with key and offset (system) or device_id (CUDA)."""
+        regions = self._select(kind, name)
+        if name and not regions:
+            raise ServingError(f"no {kind} shared memory region is named '{name}'", Code.NOT_FOUND)
+        return [region.status() for region in regions]
+
+    def span(self, name: str, parameters: Mapping[str, Any]) -> Span | None:
+        """Where the parameters of the tensor `name` place it, if in shared memory."""
+        if "shared_memory_region" not in parameters:
+            if "shared_memory_byte_size" in parameters or "shared_memory_offset" in parameters:
+                raise invalid(f"tensor '{name}' lacks the parameter 'shared_memory_region'")
+            return None
+        self._check_enabled()
+        region_name = parameters["shared_memory_region"]
+        region = self._regions.get(region_name) if isinstance(region_name, str) else None
+        if region is None:
+            raise invalid(
+                f"tensor '{name}' names the shared memory region {brief(region_name)}, "
+                "which is not registered"
+            )
+        offset = whole_number("shared_memory_offset", parameters.get("shared_memory_offset", 0))
+        size = whole_number("shared_memory_byte_size", parameters.get("shared_memory_byte_size"))
+        if offset + size > region.byte_size:
+            raise invalid(
+                f"tensor '{name}' ends at byte {offset + size} of shared memory region "
+                f"'{region.name}', which has {region.byte_size}"
+            )
+        return Span(region, offset, size)
+
+    def read(
+        self, request: InferRequest, span: Span, name: str, datatype: str, shape: Sequence[int]
+    ) -> Tensor:
+        """The input `name`. Its size is added to `request.nbytes`, so set that first."""
+        request.nbytes += span.byte_size
+        # The engine would refuse the request too, but only after the copy had been made.
+        self._engine.hold_bytes(request.nbytes)
+        self._engine.release_bytes(request.nbytes)
+        return span.region.read(name, datatype, shape, span.offset, span.byte_size)
+
+    def _select(self, kind: Kind, name: str) -> list[Region]:
+        return [
+            region
+            for region in self._regions.values()
+            if isinstance(region, _KINDS[kind]) and name in ("", region.name)
+        ]
+
+    def _check_enabled(self) -> None:
+        if not self._enabled:
+            raise invalid("client shared memory is off; start the server with --allow-client-shm")
+
+    def _check_new(self, name: str) -> None:
+        self._check_enabled()
+        if not name:
+            raise invalid("a shared memory region needs a name")
+        if name in self._regions:
+            raise ServingError(
+                f"shared memory region '{name}' is already registered", Code.ALREADY_EXISTS
+            )
