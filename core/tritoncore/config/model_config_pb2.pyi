@@ -3,8 +3,6 @@
 isort:skip_file
 The schema of config.pbtxt. Names and numbers are those of Triton, so that its
 configs and clients work unchanged. After an edit, run scripts/generate_protos.py.
-
-Field order matters: the JSON form of a config lists fields as they are declared here.
 """
 
 from collections import abc as _abc

@@ -1,0 +1,1 @@
+"""The rules that a config must follow, one module for each subject."""

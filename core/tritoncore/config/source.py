@@ -1,0 +1,169 @@
+"""The text of a config file: its encoding, and the line on which each field stands.
+
+Protobuf parses the text but keeps no positions. The scanner here only finds them.
+"""
+
+import codecs
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+
+from tritoncore.config.problems import ConfigError, FieldPath, Problem, Severity
+from tritoncore.config.schema import ModelConfig
+
+MAX_CONFIG_BYTES = 16 << 20
+_LONGEST_QUOTE = 160
+
+_STRING = r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?"""
+_IGNORED = re.compile(rf"({_STRING})|#[^\n]*|[\ufeff\u200b]")
+_TOKEN = re.compile(rf"{_STRING}|[\w.+-]+|\S")
+
+
+class Token(NamedTuple):
+    text: str
+    line: int
+    column: int  # Both count from 1, as protobuf's errors do.
+
+    @property
+    def is_string(self) -> bool:
+        return self.text[0] in "\"'"
+
+
+class Source:
+    def __init__(self, content: bytes, path: Path | None = None) -> None:
+        self.path = path
+        text = re.sub(r"\r+\n|\r", "\n", _decode(content)).rstrip("\x1a\0")
+        self._lines = text.split("\n")
+        # The same lines, less comments and invisible marks: what protobuf is given.
+        self.code = _IGNORED.sub(lambda match: match[1] or " ", text).split("\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Source":
+        try:
+            with path.open("rb") as file:
+                content = file.read(MAX_CONFIG_BYTES + 1)
+        except OSError as error:
+            message = f"cannot read the config: {error.strerror}"
+            fix = "check the path and its permissions"
+            raise ConfigError([Problem(Severity.ERROR, message, fix, path)]) from error
+        if len(content) > MAX_CONFIG_BYTES:
+            message = f"a config cannot be larger than {MAX_CONFIG_BYTES >> 20} MiB"
+            fix = "check that this is a config.pbtxt, not a model file"
+            raise ConfigError([Problem(Severity.ERROR, message, fix, path)])
+        return cls(content, path)
+
+    def tokens(self) -> Iterator[Token]:
+        for number, line in enumerate(self.code, start=1):
+            for match in _TOKEN.finditer(line):
+                yield Token(match[0], number, match.start() + 1)
+
+    def quote(self, line: int) -> str:
+        return printable(self._lines[line - 1].strip())
+
+    def error(self, line: int, message: str, fix: str) -> Problem:
+        return Problem(Severity.ERROR, message, fix, self.path, line, self.quote(line))
+
+
+def printable(text: str) -> str:
+    """Shorten a piece of the file, and keep its control characters out of terminals and logs."""
+    cut = text[:_LONGEST_QUOTE].replace("\t", " ")
+    shown = "".join(character if character.isprintable() else "\ufffd" for character in cut)
+    return shown + ("..." if len(text) > _LONGEST_QUOTE else "")
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return content.decode("utf-32", "replace")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", "replace")
+    # Without a mark, UTF-16 shows in the zero byte beside the first, ASCII, character.
+    if content[:2].count(0) == 1 and len(content) > 1:
+        return content.decode("utf-16-le" if content[0] else "utf-16-be", "replace")
+    # Bytes that are not UTF-8 become surrogates: harmless in comments, reported elsewhere.
+    return content.decode("utf-8-sig", "surrogateescape")
+
+
+def locate(problems: Iterable[Problem], path: Path | None) -> list[Problem]:
+    """Give each problem the line of its field, or of the nearest block around it."""
+    problems = list(problems)
+    if path is None or not problems:
+        return problems
+    try:
+        source = Source.read(path)
+    except ConfigError:
+        return problems
+    lines = field_lines(source)
+
+    def located(problem: Problem) -> Problem:
+        for depth in range(len(problem.field), 0, -1):
+            if line := lines.get(problem.field[:depth]):
+                return replace(problem, file=path, line=line, text=source.quote(line))
+        return replace(problem, file=path)
+
+    return sorted(
+        (problem if problem.file else located(problem) for problem in problems),
+        key=lambda problem: problem.line or 0,
+    )
+
+
+@dataclass
+class _Block:
+    """A message whose closing brace the scanner has yet to reach."""
+
+    descriptor: Descriptor | None
+    label: str | int = ""  # Its index in a list, or its key in a map.
+    current: FieldDescriptor | None = None
+    lines: dict[FieldPath, int] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def is_map_entry(self) -> bool:
+        return self.descriptor is not None and self.descriptor.GetOptions().map_entry
+
+
+def field_lines(source: Source) -> dict[FieldPath, int]:
+    """The line of every field in a text that protobuf accepts."""
+    stack = [_Block(ModelConfig.DESCRIPTOR)]
+    for token in source.tokens():
+        block = stack[-1]
+        if token.text in ("{", "<"):
+            stack.append(_open(block, token.line))
+        elif token.text in ("}", ">") and len(stack) > 1:
+            _close(stack.pop(), stack[-1])
+        elif block.descriptor and token.text in block.descriptor.fields_by_name:
+            block.current = block.descriptor.fields_by_name[token.text]
+            block.lines.setdefault((token.text,), token.line)
+        elif block.is_map_entry and block.current and block.current.name == "key":
+            if token.is_string:
+                block.label = token.text[1:-1]
+            elif token.text.isdecimal():
+                block.label = int(token.text[:20])
+    return stack[0].lines
+
+
+def _open(parent: _Block, line: int) -> _Block:
+    if parent.current is None:
+        return _Block(None)
+    index = parent.counts[parent.current.name]
+    parent.counts[parent.current.name] += 1
+    return _Block(parent.current.message_type, index, lines={(): line})
+
+
+def _close(block: _Block, parent: _Block) -> None:
+    if parent.current is None:
+        return
+    prefix: FieldPath = (parent.current.name,)
+    if parent.current.is_repeated:
+        prefix += (block.label,)
+    for path, line in block.lines.items():
+        # A map's value stands directly under its key: ("parameters", "name", "string_value").
+        parent.lines[prefix + (path[1:] if block.is_map_entry else path)] = line
+    # A list entry is best recognised by the line that names it.
+    for naming in ("name", "key", "model_name", "input_name"):
+        if (naming,) in block.lines:
+            parent.lines[prefix] = block.lines[(naming,)]

@@ -1,0 +1,67 @@
+"""Small facts about configured tensors, shared by the rules and by completion."""
+
+from collections.abc import Iterable, Sequence
+
+from tritoncore.config.schema import (
+    TYPE_BOOL,
+    TYPE_FP32,
+    TYPE_INT32,
+    DataType,
+    ModelConfig,
+    ModelInput,
+    ModelOutput,
+    ModelSequenceBatching,
+)
+
+ANY_RANK = "tritoncore.any_rank"
+Tensor = ModelInput | ModelOutput
+
+
+def any_rank_names(config: ModelConfig) -> list[str]:
+    """The tensors whose `dims: [-1]` stands for any shape at all."""
+    if ANY_RANK not in config.parameters:
+        return []
+    names = (name.strip() for name in config.parameters[ANY_RANK].string_value.split(","))
+    return [name for name in names if name]
+
+
+def model_dims(tensor: Tensor) -> list[int]:
+    """The dimensions that the model sees, less the batch axis."""
+    return list(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
+
+
+def with_batch_axis(config: ModelConfig, dims: Iterable[int]) -> list[int]:
+    return [-1, *dims] if config.max_batch_size > 0 else list(dims)
+
+
+def shapes_agree(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether some tensor could have both shapes."""
+    return len(first) == len(second) and all(
+        a == b or -1 in (a, b) for a, b in zip(first, second, strict=True)
+    )
+
+
+def control_type(control: ModelSequenceBatching.Control) -> int:
+    if control.int32_false_true:
+        return TYPE_INT32
+    if control.fp32_false_true:
+        return TYPE_FP32
+    return TYPE_BOOL if control.bool_false_true else control.data_type
+
+
+def supplied_inputs(config: ModelConfig) -> dict[str, int]:
+    """Names and types of the inputs that the server supplies, and clients do not."""
+    sequences = config.sequence_batching
+    return {
+        **{name: entry.data_type for entry in config.batch_input for name in entry.target_name},
+        **{
+            entry.name: control_type(control)
+            for entry in sequences.control_input
+            for control in entry.control
+        },
+        **{state.input_name: state.data_type for state in sequences.state},
+    }
+
+
+def type_name(data_type: int) -> str:
+    return DataType.Name(data_type) if data_type in DataType.values() else str(data_type)

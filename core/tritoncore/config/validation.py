@@ -1,0 +1,44 @@
+"""Run every rule over a config."""
+
+from pathlib import Path
+
+from tritoncore.config.defaults import is_ensemble
+from tritoncore.config.ensemble import check_ensemble
+from tritoncore.config.problems import Problem, Report, raise_errors
+from tritoncore.config.rules.fields import check_fields
+from tritoncore.config.rules.model import check_model
+from tritoncore.config.rules.parameters import check_parameters
+from tritoncore.config.rules.scheduling import check_scheduling
+from tritoncore.config.rules.tensors import check_tensors
+from tritoncore.config.rules.warmup import check_warmup
+from tritoncore.config.schema import ModelConfig
+from tritoncore.config.source import locate
+
+
+def validate_config(
+    config: ModelConfig, *, source: Path | None = None, complete: bool = True
+) -> list[Problem]:
+    """Every error and warning that the config alone gives rise to.
+
+    `source` is the file it came from, for line numbers. With `complete=False`, whatever a
+    backend may yet fill in is allowed to be missing.
+    """
+    # An ensemble has no backend to complete it.
+    complete = complete or is_ensemble(config)
+    report = Report()
+    check_model(config, report)
+    check_tensors(config, report, complete=complete)
+    check_scheduling(config, report, complete=complete)
+    check_warmup(config, report, complete=complete)
+    check_parameters(config, report, complete=complete)
+    check_fields(config, report)
+    if is_ensemble(config):
+        report.problems += check_ensemble(config, lambda name, version: None)
+    return locate(report.problems, source)
+
+
+def require_valid(
+    config: ModelConfig, *, source: Path | None = None, complete: bool = True
+) -> list[Problem]:
+    """Raise ConfigError if `validate_config` finds errors; otherwise return its warnings."""
+    return raise_errors(validate_config(config, source=source, complete=complete))
