@@ -1,13 +1,17 @@
 """The one door to the CUDA driver: checked calls, and each GPU's primary context."""
 
 import ctypes
+import logging
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from tritoncore.errors import Code, ServingError
+
+logger = logging.getLogger(__name__)
 
 # After one of these the context is lost, and only a new process gets a working one.
 _STICKY = frozenset(
@@ -88,25 +92,47 @@ def reporting_fatal_errors(listener: Callable[[str], None]) -> Iterator[None]:
         _fatal_listeners.remove(listener)
 
 
-class on_device:
-    """Makes a GPU current on this thread for the length of a `with` block. Blocks may nest.
+def primary_context(device_id: int) -> Any:
+    """The first use of a GPU creates its context, which is slow.
 
-    The first use of a GPU creates its context, which is slow. It then stays until the process
-    ends, as it does for the libraries that share it: a tensor may outlive any model.
+    It then stays until the process ends, as it does for the libraries that share it: a tensor may
+    outlive any model.
     """
+    if device_id not in _contexts:
+        with _contexts_lock:
+            if device_id not in _contexts:
+                device = call("cuDeviceGet", device_id)
+                _contexts[device_id] = call("cuDevicePrimaryCtxRetain", device)
+    return _contexts[device_id]
+
+
+class on_device:
+    """Makes a GPU current on this thread for the length of a `with` block. Blocks may nest."""
 
     __slots__ = ("_context",)
 
     def __init__(self, device_id: int) -> None:
-        if device_id not in _contexts:
-            with _contexts_lock:
-                if device_id not in _contexts:
-                    device = call("cuDeviceGet", device_id)
-                    _contexts[device_id] = call("cuDevicePrimaryCtxRetain", device)
-        self._context = _contexts[device_id]
+        self._context = primary_context(device_id)
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent", self._context)
 
     def __exit__(self, *_: object) -> None:
         bindings().cuCtxPopCurrent()
+
+
+def release(device_id: int, function: str, handle: Any) -> None:
+    """Frees a resource. It runs in finalisers, so a failure is logged and not raised."""
+    try:
+        with on_device(device_id):
+            call(function, handle)
+    except CudaError as error:
+        logger.log(logging.DEBUG if error.sticky else logging.WARNING, "%s", error)
+
+
+def release_with(owner: object, device_id: int, function: str, handle: Any) -> Callable[[], None]:
+    """Frees a resource when `owner` goes, or sooner if the result is called."""
+    finalizer = weakref.finalize(owner, release, device_id, function, handle)
+    # At exit the driver frees everything, and may already have shut down.
+    finalizer.atexit = False
+    return finalizer

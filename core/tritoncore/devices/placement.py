@@ -70,7 +70,8 @@ def _complete(
             group.kind = group.KIND_CPU if "CPU" in kinds else group.KIND_MODEL
 
     if group.kind == group.KIND_GPU and not _usable(minimum):
-        reason = f"{subject} needs a GPU, but no GPU is available ({_explain(minimum)})"
+        wanted = f"the GPUs {list(group.gpus)}" if group.gpus else "a GPU"
+        reason = f"{subject} asks for {wanted}, but no GPU is available ({_explain(minimum)})"
         if "CPU" not in kinds:
             raise invalid(f"{reason}. The '{config.backend}' backend cannot run on the CPU")
         if not settings.gpu_fallback_to_cpu:

@@ -12,6 +12,7 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
 from tritoncore.devices import nvml
 from tritoncore.devices.gpus import inventory
+from tritoncore.devices.memory import PINNED_LIMIT, pinned_bytes_in_use
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +72,7 @@ class DeviceCollector:
                 self._families = [
                     *(self._read_gpus() if self._gpu else ()),
                     *(self._read_cpus() if self._cpu else ()),
+                    *_read_pinned_pool(),
                 ]
                 self._read_at = time.monotonic()
             return self._families
@@ -115,6 +117,19 @@ class DeviceCollector:
                 family.add_sample(name, {"gpu_uuid": uuid}, value)
             if family.samples:
                 yield family
+
+
+def _read_pinned_pool() -> Iterator[Metric]:
+    yield GaugeMetricFamily(
+        "nv_pinned_memory_pool_total_bytes",
+        "The most page-locked memory that copies to and from GPUs may hold, in bytes",
+        PINNED_LIMIT,
+    )
+    yield GaugeMetricFamily(
+        "nv_pinned_memory_pool_used_bytes",
+        "Page-locked memory that tensors hold, in bytes",
+        pinned_bytes_in_use(),
+    )
 
 
 def _busy_and_total_time() -> tuple[float, float]:

@@ -1,0 +1,169 @@
+"""Pools of device memory and of page-locked host memory.
+
+Allocating either kind is slow, and freeing it stalls the whole GPU, so blocks are reused. A block
+goes back to its pool when its last reference does. That can happen on the event loop or inside the
+garbage collector, so going back takes no lock and never calls the driver.
+"""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tritoncore.devices.driver import CudaError, bindings, call, on_device, release
+from tritoncore.tensors import Array, DType
+
+PINNED_LIMIT = 256 << 20
+_IDLE_LIMIT = 256 << 20
+_SMALLEST = 512
+
+
+class Block:
+    """Memory on loan from a pool."""
+
+    __slots__ = ("_pool", "pointer", "reusable", "size")
+
+    def __init__(self, pool: "_Pool", pointer: int, size: int) -> None:
+        self._pool = pool
+        self.pointer = pointer
+        self.size = size
+        self.reusable = True
+        """False once code that we cannot wait for may have queued work on it."""
+
+    def __del__(self) -> None:
+        self._pool.returned.append((self.pointer, self.size, self.reusable))
+
+
+class AddressedBytes:
+    """Shows memory to NumPy, whose arrays then keep `owner` alive."""
+
+    def __init__(self, pointer: int, nbytes: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (pointer, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+        }
+
+
+class _Pool:
+    def __init__(self, *, pinned: bool) -> None:
+        self.returned: deque[tuple[int, int, bool]] = deque()
+        self._pinned = pinned
+        self._lock = threading.Lock()
+        self._idle: dict[int, list[int]] = {}
+        self._spent: list[tuple[int, int]] = []
+        self._held = 0
+        self._in_use = 0
+        self._device_id = 0
+
+    def take(self, nbytes: int, device_id: int) -> Block:
+        size = _size_class(nbytes)
+        with self._lock:
+            self._device_id = device_id
+            self._collect()
+            self._free_spent()
+            idle = self._idle.get(size)
+            pointer = idle.pop() if idle else self._grow(size)
+            self._in_use += size
+        return Block(self, pointer, size)
+
+    def in_use(self) -> int:
+        with self._lock:
+            self._collect()
+            return self._in_use
+
+    def trim(self) -> None:
+        with self._lock:
+            self._collect()
+            self._free_idle()
+
+    def _collect(self) -> None:
+        while self.returned:
+            pointer, size, reusable = self.returned.popleft()
+            self._in_use -= size
+            if reusable:
+                self._idle.setdefault(size, []).append(pointer)
+            else:
+                self._spent.append((pointer, size))
+
+    def _grow(self, size: int) -> int:
+        # Only a miss evicts, so a steady workload never frees, however large its tensors.
+        if self._pinned:
+            if self._in_use + size > PINNED_LIMIT:
+                raise CudaError("the pool of page-locked memory is used up")
+            if self._held + size > PINNED_LIMIT:
+                self._free_idle()
+        elif self._held - self._in_use > _IDLE_LIMIT:
+            self._free_idle()
+        try:
+            return self._allocate(size)
+        except CudaError as error:
+            if error.name != "CUDA_ERROR_OUT_OF_MEMORY":
+                raise
+        self._free_idle()
+        return self._allocate(size)
+
+    def _allocate(self, size: int) -> int:
+        with on_device(self._device_id):
+            if self._pinned:
+                pointer = call("cuMemHostAlloc", size, bindings().CU_MEMHOSTALLOC_PORTABLE)
+            else:
+                pointer = call("cuMemAlloc", size)
+        self._held += size
+        return int(pointer)
+
+    def _free_idle(self) -> None:
+        self._spent += [(pointer, size) for size, idle in self._idle.items() for pointer in idle]
+        self._idle.clear()
+        self._free_spent()
+
+    def _free_spent(self) -> None:
+        while self._spent:
+            pointer, size = self._spent.pop()
+            self._held -= size
+            release(self._device_id, "cuMemFreeHost" if self._pinned else "cuMemFree", pointer)
+
+
+_pinned_pool = _Pool(pinned=True)
+_device_pools: dict[int, _Pool] = {}
+
+
+def device_block(nbytes: int, device_id: int) -> Block:
+    pool = _device_pools.get(device_id) or _device_pools.setdefault(device_id, _Pool(pinned=False))
+    return pool.take(nbytes, device_id)
+
+
+def pinned_empty(shape: Sequence[int], dtype: DType, device_id: int) -> Array:
+    """An uninitialised host array for quick copies to and from a GPU.
+
+    It is page-locked while the pool lasts, and ordinary memory beyond that, so a slow reader of
+    outputs can neither lock the machine's memory nor fail other requests.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    with suppress(CudaError):
+        block = _pinned_pool.take(nbytes, device_id)
+        memory: Any = AddressedBytes(block.pointer, nbytes, block)
+        return np.asarray(memory).view(dtype).reshape(shape)
+    return np.empty(shape, dtype)
+
+
+def pinned_bytes_in_use() -> int:
+    return _pinned_pool.in_use()
+
+
+def release_idle_memory() -> None:
+    """Gives the driver back every pooled block that no tensor holds. Call it after an unload."""
+    for pool in (_pinned_pool, *_device_pools.values()):
+        pool.trim()
+
+
+def _size_class(nbytes: int) -> int:
+    """Four classes to each doubling, so that at most a fifth of a large block is wasted."""
+    step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 3, 0))
+    return max(1, -(-nbytes // step)) * step
