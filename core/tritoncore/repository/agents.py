@@ -1,0 +1,51 @@
+"""Repository agents: plugins that check or transform a model's files before it loads.
+
+An agent is a module named by an entry point in the group `tritoncore.repository_agents`. Like a
+backend it sets `API_VERSION`, and marks its hook with `tritoncore.backend.hookimpl`.
+"""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Protocol
+
+from tritoncore.backend.hooks import hookspec
+from tritoncore.config.schema import ModelConfig
+from tritoncore.errors import ServingError, as_serving_error, invalid
+from tritoncore.repository import checksum, plugins
+
+GROUP = "tritoncore.repository_agents"
+
+
+class AgentHooks(Protocol):
+    @hookspec(firstresult=True)
+    def tritoncore_repository_agent(
+        self, directory: Path, parameters: Mapping[str, str]
+    ) -> AbstractContextManager[Path | None]:
+        """Entered on a loading thread; left once nothing that was loaded from it remains.
+
+        It raises to refuse the model, and may yield another folder to load it from.
+        """
+
+
+def run_agents(config: ModelConfig, folder: Path, stack: ExitStack) -> Path:
+    """Enters the config's agents in order, each on the folder that the last one gave."""
+    for agent in config.model_repository_agents.agents:
+        what = f"the repository agent '{agent.name}'"
+        plugin = plugins.import_plugin(GROUP, agent.name, what)
+        if plugin is None and agent.name == "checksum":
+            plugin = checksum
+        if plugin is None:
+            names = ", ".join(sorted({"checksum", *plugins.installed(GROUP)}))
+            raise invalid(f"{what} is not installed; the installed agents are: {names}")
+        plugins.check_api_version(plugin, what)
+        hooks = plugins.hooks_of(plugin, AgentHooks, "tritoncore_repository_agent", what)
+        try:
+            lifetime = hooks.tritoncore_repository_agent(
+                directory=folder, parameters=dict(agent.parameters)
+            )
+            folder = Path(stack.enter_context(lifetime) or folder)
+        except Exception as error:
+            cause = as_serving_error(error)
+            raise ServingError(f"{what} refused it: {cause.message}", cause.code) from error
+    return folder

@@ -1,0 +1,156 @@
+"""The backends in use. Each is imported and entered when a model first needs it."""
+
+import logging
+import runpy
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import pluggy
+
+from tritoncore.backend import Backend, BackendContext, BatchRule, ModelContext, Services
+from tritoncore.backend.hooks import BackendHooks
+from tritoncore.config.schema import ModelConfig
+from tritoncore.devices.cpu import cpu_budget
+from tritoncore.errors import Code, ServingError, invalid
+from tritoncore.repository import plugins
+from tritoncore.repository.paths import BATCH_STRATEGY_PATH, MODEL_DIRECTORY, is_plain_name
+from tritoncore.settings import Settings
+
+logger = logging.getLogger("tritoncore.repository")
+
+GROUP = "tritoncore.backends"
+_OUR_PLUGINS = {"onnxruntime": "onnx", "python": "python", "tensorrt": "tensorrt"}
+_OTHER_FRAMEWORKS = {"pytorch", "tensorflow", "openvino", "vllm", "tensorrtllm", "fil", "dali"}
+_STRATEGY_FILE = "batchstrategy.py"
+
+
+@dataclass(frozen=True)
+class OpenBackend:
+    context: BackendContext
+    traits: Backend
+    hooks: pluggy.HookRelay
+
+    @property
+    def default_max_batch_size(self) -> int:
+        text = self.context.config.get("default-max-batch-size", "4")
+        if not text.isdecimal():
+            raise invalid(f"--backend-config default-max-batch-size is '{text}', not a number")
+        return int(text)
+
+    def batch_rule(self, model: ModelContext) -> BatchRule | None:
+        """The rule from the model's own strategy file, else the backend's."""
+        rule: BatchRule | None = None
+        if path := _strategy_path(model):
+            what = f"the batch strategy {path}"
+            strategy = SimpleNamespace(**runpy.run_path(str(path)))
+            if hasattr(strategy, "API_VERSION"):
+                plugins.check_api_version(strategy, what)
+            hooks = plugins.hooks_of(strategy, BackendHooks, "tritoncore_batch_rule", what)
+            rule = hooks.tritoncore_batch_rule(model=model)
+            if not model.config.HasField("dynamic_batching"):
+                model.logger.warning("%s has no effect without dynamic_batching", what)
+        return rule or self.hooks.tritoncore_batch_rule(model=model)
+
+
+class Backends:
+    """Called from loading threads. A slow or broken backend holds up only its own models."""
+
+    def __init__(self, services: Services, settings: Settings, extra: Mapping[str, object]) -> None:
+        self._services = services
+        self._settings = settings
+        self._extra = extra
+        self._cpu_budget = cpu_budget(settings.cpu_budget)
+        self._open: dict[tuple[str, str], OpenBackend] = {}
+        self._locks: dict[tuple[str, str], threading.Lock] = {}
+        self._stack = ExitStack()
+
+    def open(self, config: ModelConfig) -> OpenBackend:
+        key = config.backend, self._plugin_name(config)
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._open:
+                self._open[key] = self._enter(*key)
+            return self._open[key]
+
+    def close(self) -> None:
+        try:
+            self._stack.close()
+        except Exception:
+            logger.exception("a backend failed to shut down")
+
+    def _plugin_name(self, config: ModelConfig) -> str:
+        name = config.backend
+        if config.runtime.endswith(".py"):
+            return "python"
+        if (name, name) in self._open or name in self._available():
+            return name
+        if (
+            is_plain_name(name)
+            and Path(self._settings.backend_directory, name, "model.py").exists()
+        ):
+            return "python"
+        raise self._missing(name)
+
+    def _available(self) -> list[str]:
+        return sorted({*self._extra, *plugins.installed(GROUP)})
+
+    def _enter(self, name: str, plugin_name: str) -> OpenBackend:
+        what = f"the backend '{plugin_name}'"
+        plugin = self._extra.get(plugin_name) or plugins.import_plugin(GROUP, plugin_name, what)
+        if plugin is None:
+            raise self._missing(plugin_name)
+        plugins.check_api_version(plugin, what)
+        hooks = plugins.hooks_of(plugin, BackendHooks, "tritoncore_instance", what)
+        given = self._settings.backend_config
+        context = BackendContext(
+            name=name,
+            config={**given.get("", {}), **given.get(plugin_name, {}), **given.get(name, {})},
+            directory=Path(self._settings.backend_directory).absolute(),
+            cpu_budget=self._cpu_budget,
+            services=self._services,
+            logger=logging.getLogger("tritoncore.backend." + name),
+        )
+        with ExitStack() as stack:
+            lifetime = hooks.tritoncore_backend(backend=context)
+            traits = Backend() if lifetime is None else stack.enter_context(lifetime)
+            if not isinstance(traits, Backend):
+                raise ServingError(f"tritoncore_backend of {what} must yield a Backend")
+            context.state = traits.state
+            self._stack.push(stack.pop_all())
+        return OpenBackend(context, traits, hooks)
+
+    def _missing(self, name: str) -> ServingError:
+        if name in _OUR_PLUGINS:
+            fix = f"in a checkout of tritoncore, run `pip install ./plugins/{_OUR_PLUGINS[name]}`"
+        elif name in _OTHER_FRAMEWORKS:
+            fix = (
+                'tritoncore has none for it, so export the model to ONNX (backend: "onnxruntime") '
+                'or run it from a model.py (backend: "python")'
+            )
+        else:
+            fix = (
+                f"the installed backends are: {', '.join(self._available()) or 'none'}; "
+                f"a Python-based one goes in {self._settings.backend_directory}/{name}/model.py"
+            )
+        return ServingError(f"the backend '{name}' is not installed; {fix}", Code.INVALID_ARGUMENT)
+
+
+def _strategy_path(model: ModelContext) -> Path | None:
+    folder = model.directory.parent
+    if given := model.parameters.get(BATCH_STRATEGY_PATH):
+        path = folder / given.removeprefix(MODEL_DIRECTORY)
+        if path.suffix != ".py" or not path.is_file():
+            raise invalid(
+                f"{BATCH_STRATEGY_PATH} is '{given}'; it must name a Python file that implements "
+                "the hook tritoncore_batch_rule"
+            )
+        return path
+    for place in (model.directory, folder, model.backend.directory / model.backend.name):
+        if (place / _STRATEGY_FILE).is_file():
+            return place / _STRATEGY_FILE
+        if (place / "batchstrategy.so").is_file():
+            raise invalid(f"{place}/batchstrategy.so cannot run here; port it to {_STRATEGY_FILE}")
+    return None

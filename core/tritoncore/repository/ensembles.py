@@ -1,0 +1,56 @@
+"""How ensembles depend on the models of their steps. Loop only."""
+
+from collections.abc import Iterable
+
+from tritoncore.config import check_ensemble
+from tritoncore.config.problems import raise_errors
+from tritoncore.config.schema import ModelConfig
+from tritoncore.errors import ServingError, invalid
+from tritoncore.repository.entry import Catalog, Entry
+from tritoncore.repository.revision import Revision
+
+
+def check_steps(catalog: Catalog, entry: Entry, revision: Revision) -> bool:
+    """Checks an ensemble against the models being served, and says whether it is decoupled."""
+    configs: dict[tuple[str, int], ModelConfig] = {}
+    for step in revision.config.ensemble_scheduling.step:
+        version = str(step.model_version) if step.model_version >= 0 else ""
+        try:
+            model = catalog.find(step.model_name, version, step.model_namespace or entry.namespace)
+        except ServingError as error:
+            raise invalid(f"its step '{step.model_name}' is not available: {error}") from None
+        configs[step.model_name, step.model_version] = model.config
+    problems = check_ensemble(
+        revision.config, lambda name, version: configs[name, version], source=revision.config_path
+    )
+    revision.warn(raise_errors(problems))
+    return any(config.model_transaction_policy.decoupled for config in configs.values())
+
+
+def refuse_cycle(entry: Entry, steps: Iterable[Entry]) -> None:
+    paths = [[entry, step] for step in steps]
+    seen: set[Entry] = set()
+    while paths:
+        path = paths.pop()
+        if path[-1] is entry:
+            raise invalid(f"it contains itself: {' -> '.join(each.name for each in path)}")
+        if path[-1] not in seen:
+            seen.add(path[-1])
+            paths += [[*path, step] for step in path[-1].steps]
+
+
+def users_of(catalog: Catalog, entry: Entry) -> list[Entry]:
+    return [other for other in catalog if entry in other.steps]
+
+
+def pinned_versions(catalog: Catalog, entry: Entry) -> set[int]:
+    """The versions that some ensemble names, be it serving or still finishing its requests."""
+    return {
+        step.model_version
+        for other in catalog
+        for copy in (*other.versions.values(), *other.retiring)
+        for step in copy.revision.config.ensemble_scheduling.step
+        if step.model_name == entry.name
+        and step.model_version >= 0
+        and (entry in other.steps or entry.namespace == (step.model_namespace or other.namespace))
+    }

@@ -1,0 +1,136 @@
+"""Reading a model repository's folders. Everything here blocks, and nothing is loaded."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from tritoncore.config.schema import ModelConfig
+from tritoncore.errors import Code, ServingError, invalid
+from tritoncore.repository.paths import inside
+
+CONFIG_FILE = "config.pbtxt"
+
+Fingerprint: TypeAlias = dict[str, object]
+"""For each path in a model's folder, a value that changes when its content does."""
+
+_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+
+
+def model_names(repository: Path) -> list[str]:
+    with os.scandir(repository) as entries:
+        return sorted(entry.name for entry in entries if entry.is_dir() and is_listed(entry.name))
+
+
+def is_listed(folder_name: str) -> bool:
+    """Tools and file systems leave folders in a repository that are not models."""
+    return not folder_name.startswith(".") and folder_name not in ("__pycache__", "lost+found")
+
+
+def config_path(folder: Path, config_name: str = "") -> Path | None:
+    """The file that `--model-config-name` selects, else config.pbtxt, else None."""
+    custom = [folder / "configs" / f"{config_name}.pbtxt"] if config_name else []
+    return next((path for path in [*custom, folder / CONFIG_FILE] if path.is_file()), None)
+
+
+def version_numbers(folder: Path) -> list[int]:
+    return sorted(
+        int(path.name) for path in folder.iterdir() if is_version(path.name) and path.is_dir()
+    )
+
+
+def is_version(folder_name: str) -> bool:
+    return _VERSION.fullmatch(folder_name) is not None
+
+
+def version_file_names(folder: Path) -> list[str]:
+    """What the newest version's folder holds, from which a backend can be inferred."""
+    newest = version_numbers(folder)[-1:]
+    return sorted(path.name for number in newest for path in (folder / str(number)).iterdir())
+
+
+def select_versions(config: ModelConfig, available: Sequence[int]) -> list[int]:
+    """The versions that the config's policy asks for, in rising order."""
+    policy = config.version_policy
+    if not available and config.HasField("ensemble_scheduling"):
+        # Git and object stores drop an ensemble's version folder, because it is empty.
+        available = [1]
+    if not available:
+        raise invalid(
+            "its folder has no version; put the model's files in a folder named by a number, "
+            f"such as {config.name}/1/"
+        )
+    if policy.HasField("all"):
+        return list(available)
+    if not policy.HasField("specific"):
+        return list(available[-(policy.latest.num_versions or 1) :])
+    chosen = sorted(set(policy.specific.versions).intersection(available))
+    if not chosen:
+        raise invalid(
+            f"its version_policy asks for the versions {list(policy.specific.versions)}, "
+            f"but its folder has {list(available)}"
+        )
+    return chosen
+
+
+def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:
+    """The class labels of each output that has a `label_filename`."""
+    labels = {}
+    for output in config.output:
+        if output.label_filename:
+            what = f"the label_filename of output '{output.name}'"
+            text = read_file(folder, output.label_filename, what).decode("utf-8-sig", "replace")
+            lines = text.removesuffix("\n").split("\n")
+            labels[output.name] = [line.removesuffix("\r") for line in lines]
+    return labels
+
+
+def read_file(folder: Path, relative: str, what: str) -> bytes:
+    """Reads a file that a config names. `what` says which field does, for errors."""
+    try:
+        return inside(folder, relative, what).read_bytes()
+    except OSError as error:
+        raise invalid(f"cannot read '{relative}', {what}: {error.strerror}") from None
+
+
+def fingerprint(folder: Path) -> Fingerprint:
+    try:
+        return dict(_stamps(folder, "", frozenset()))
+    except OSError as error:
+        raise ServingError(
+            f"cannot read {error.filename}: {error.strerror}", Code.UNAVAILABLE
+        ) from None
+
+
+def _stamps(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[str, object]]:
+    real = folder.resolve()
+    if real in above:
+        return
+    with os.scandir(folder) as listing:
+        entries = [entry for entry in listing if entry.name != "__pycache__"]
+    for entry in entries:
+        path = prefix + entry.name
+        try:
+            if entry.is_dir():
+                # Not the folder's own time, which a new __pycache__ would change.
+                yield path + "/", None
+                yield from _stamps(Path(entry.path), path + "/", above | {real})
+            else:
+                # The change time catches a copy that preserved the size and modification time.
+                status = entry.stat()
+                yield path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        except (FileNotFoundError, PermissionError):
+            yield path, None
+
+
+def files_of_version(files: Fingerprint, version: int) -> Fingerprint:
+    """The part that one version may read: its own folder and what all share, less the configs."""
+
+    def matters(path: str) -> bool:
+        top, slash, _ = path.partition("/")
+        if slash and is_version(top):
+            return top == str(version)
+        return top != CONFIG_FILE and not (top == "configs" and path.endswith((".pbtxt", "/")))
+
+    return {path: stamp for path, stamp in files.items() if matters(path)}

@@ -1,0 +1,346 @@
+"""Brings what is loaded of a model in line with its files. Loop only.
+
+Each model has a lock of its own and none is shared, so a model may load another while it loads.
+A new copy is opened and warmed before any request is routed to it, and until that switch a failure
+changes nothing. Old copies drain in the background: whoever asked for the load may be one of
+their requests.
+"""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tritoncore.config.schema import ModelConfig
+from tritoncore.errors import Code, ServingError, as_serving_error
+from tritoncore.repository import ensembles
+from tritoncore.repository.backends import Backends
+from tritoncore.repository.entry import Catalog, Entry
+from tritoncore.repository.revision import Override, Revision
+from tritoncore.repository.sources import Sources
+from tritoncore.repository.threads import finish_all, in_thread
+from tritoncore.repository.version import LoadedVersion
+from tritoncore.scheduling import Runtime
+from tritoncore.settings import Settings
+
+logger = logging.getLogger("tritoncore.repository")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """How to load a model."""
+
+    override: Override | None = field(default_factory=Override)
+    """None keeps the one that it was last loaded with."""
+    nested: bool = False
+    """A running load may be waiting for this one, so it must not queue for a loading slot."""
+    on_demand: bool = False
+    """For an inference request: it neither repeats a failure nor affects readiness."""
+
+
+class Loader:
+    def __init__(
+        self,
+        runtime: Runtime,
+        settings: Settings,
+        catalog: Catalog,
+        sources: Sources,
+        backends: Backends,
+    ) -> None:
+        self._runtime = runtime
+        self._settings = settings
+        self._catalog = catalog
+        self._sources = sources
+        self._backends = backends
+        self._slots = asyncio.Semaphore(max(1, settings.model_load_thread_count))
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopping = asyncio.Event()
+
+    def load(self, entry: Entry, how: Load) -> asyncio.Future[None]:
+        """The load goes on even if the result is cancelled or never awaited."""
+        return self._operate(entry, self._load(entry, how))
+
+    def unload(self, entry: Entry, *, with_steps: bool = False) -> asyncio.Future[None]:
+        return self._operate(entry, self._unload(entry, with_steps))
+
+    async def stop(self, timeout: float) -> bool:
+        """Unloads everything, and says whether that ended in time."""
+        self._stopping.set()
+        for entry in self._catalog:
+            self.unload(entry)
+        deadline = asyncio.get_running_loop().time() + timeout
+        while self._tasks and (left := deadline - asyncio.get_running_loop().time()) > 0:
+            await asyncio.wait(self._tasks, timeout=left)
+        if stuck := [e.name for e in self._catalog if e.operations or e.retiring]:
+            logger.error("gave up waiting for these models to unload: %s", ", ".join(stuck))
+        for task in self._tasks:
+            task.cancel()
+        return not self._tasks
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _operate(self, entry: Entry, work: Coroutine[Any, Any, None]) -> asyncio.Future[None]:
+        task = self._spawn(work)
+        entry.operations.add(task)
+        task.add_done_callback(entry.operations.discard)
+        result = asyncio.shield(task)
+        # Failures are logged and kept on the entry, so nobody has to collect them.
+        result.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return result
+
+    async def _load(self, entry: Entry, how: Load) -> None:
+        async with entry.lock:
+            steps = entry.steps
+            try:
+                await self._reconcile(entry, how)
+            except Exception as error:
+                cause = as_serving_error(error)
+                message = f"failed to load '{entry.name}': {cause.message}"
+                if error is not entry.failure:
+                    kept = "; the copy that was loaded before still serves" * bool(entry.routes)
+                    logger.error("%s%s", message, kept, exc_info=cause is not error)
+                # A fresh error, because a traceback would keep the failed copy's memory.
+                entry.failure = ServingError(cause.message, cause.code)
+                if entry.versions:
+                    entry.steps = steps
+                raise ServingError(message, cause.code) from None
+            finally:
+                entry.swapping = False
+                self._review_users(entry)
+
+    async def _reconcile(self, entry: Entry, how: Load) -> None:
+        self._refuse_if_stopping()
+        revision = await self._read(entry, how)
+        try:
+            entry.failure = None
+            entry.attempted_versions = revision.versions
+            entry.required |= not how.on_demand
+            await self._load_steps(entry, revision, how)
+            if revision.is_ensemble:
+                await self._replace(entry, revision)
+            else:
+                async with nullcontext() if how.nested else self._slots:
+                    await self._replace(entry, revision)
+        finally:
+            await revision.release()
+
+    async def _read(self, entry: Entry, how: Load) -> Revision:
+        current, override = entry.revision, how.override
+        if override is None:
+            if current and current.store is None:
+                return current.hold()
+            override = Override(current.override_config if current else None)
+        try:
+            store = None if override.files else await self._sources.store_of(entry)
+            files = await in_thread(store.fingerprint, entry.name) if store else {}
+        except Exception:
+            entry.attempted, entry.attempted_versions = {}, []
+            raise
+        if how.on_demand and entry.failure and files == entry.attempted:
+            raise entry.failure
+        entry.attempted, entry.attempted_versions, entry.steps_tried_at = files, [], None
+        if (
+            current
+            and store
+            and (store, files) == (current.store, current.files)
+            and override.config == current.override_config
+        ):
+            return current.hold()
+        config_name = self._settings.model_config_name
+        try:
+            return await in_thread(Revision, entry.name, store, files, override, config_name)
+        except ServingError as error:
+            if error.code is Code.UNAVAILABLE:
+                # The download failed, not the model: the same files are worth another try.
+                entry.attempted = {}
+            raise
+
+    async def _load_steps(self, entry: Entry, revision: Revision, how: Load) -> None:
+        entry.steps_tried_at = self._catalog.changes if revision.is_ensemble else None
+        steps: dict[Entry, None] = {}
+        for step in revision.config.ensemble_scheduling.step:
+            found = self._catalog.named(step.model_name)
+            if self._settings.model_control_mode == "explicit":
+                try:
+                    found = await self._sources.locate(step.model_name)
+                except ServingError:
+                    # It may have been uploaded. If not, the check of the steps will say so.
+                    found = [each for each in found if each.versions]
+            namespace = step.model_namespace or entry.namespace
+            steps |= dict.fromkeys([e for e in found if e.namespace == namespace] or found)
+        ensembles.refuse_cycle(entry, steps)
+        entry.steps = list(steps)
+
+        waits: list[asyncio.Future[None]] = []
+        for each in steps:
+            if each.operations or self._settings.model_control_mode != "explicit":
+                waits += map(asyncio.shield, each.operations)
+            else:
+                waits.append(self.load(each, replace(how, override=None)))
+        await asyncio.gather(*waits, return_exceptions=True)
+
+    async def _replace(self, entry: Entry, revision: Revision) -> None:
+        self._refuse_if_stopping()
+        decoupled = revision.is_ensemble and ensembles.check_steps(self._catalog, entry, revision)
+        kept = {
+            number: copy
+            for number, copy in entry.versions.items()
+            if number in revision.versions
+            and copy.can_become(revision)
+            and not _changes_decoupling(copy, decoupled)
+        }
+        missing = [number for number in revision.versions if number not in kept]
+        if missing and not kept and _unloads_first(revision.config):
+            entry.swapping = True
+            self._switch(entry, {}, entry.revision)
+            await asyncio.gather(*map(asyncio.shield, entry.retiring.values()))
+
+        opened: dict[int, LoadedVersion] = {}
+        try:
+            for number in missing:
+                opened[number] = await self._open(entry, revision, number, decoupled)
+            for copy in kept.values():
+                for runner in await copy.update(revision):
+                    self._spawn(copy.remove(runner, self._settings.model_drain_timeout_secs))
+        except Exception:
+            await finish_all(map(_discard, opened.values()))
+            raise
+        entry.step_problem = ""
+        self._switch(entry, kept | opened, revision)
+        if opened:
+            logger.info("loaded model '%s' version %s", entry.name, ", ".join(map(str, opened)))
+
+    async def _open(
+        self, entry: Entry, revision: Revision, number: int, decoupled: bool
+    ) -> LoadedVersion:
+        retries = self._settings.model_load_retry_count
+        while True:
+            self._refuse_if_stopping()
+            logger.info("loading model '%s' version %d", entry.name, number)
+            copy = LoadedVersion(self._runtime, self._settings, entry, revision, number)
+            try:
+                if revision.is_ensemble:
+                    await copy.open_ensemble(decoupled=decoupled)
+                else:
+                    await copy.open(self._backends)
+            except Exception as error:
+                await _discard(copy)
+                if (retries := retries - 1) < 0:
+                    raise
+                logger.warning("model '%s' failed to load; trying again: %s", entry.name, error)
+            else:
+                return copy
+
+    async def _unload(self, entry: Entry, with_steps: bool) -> None:
+        async with entry.lock:
+            steps, entry.steps = entry.steps, []
+            entry.requested = entry.required = False
+            entry.failure = entry.attempted = None
+            entry.attempted_versions = []
+            entry.step_problem = ""
+            self._switch(entry, {}, None)
+            self._review_users(entry)
+        if with_steps:
+            # Requests that the ensemble has accepted still need its steps.
+            self._spawn(self._unload_unused(steps, list(entry.retiring.values())))
+
+    async def _unload_unused(self, steps: list[Entry], after: list[asyncio.Task[None]]) -> None:
+        await asyncio.gather(*map(asyncio.shield, after))
+        for step in steps:
+            users = ensembles.users_of(self._catalog, step)
+            if not step.requested and not any(user.versions or user.operations for user in users):
+                await self.unload(step, with_steps=True)
+
+    def _switch(
+        self, entry: Entry, versions: dict[int, LoadedVersion], revision: Revision | None
+    ) -> None:
+        """Routes to `versions`, and to those that ensembles pin. The other copies retire."""
+        before = entry.versions
+        if versions and before.keys() - versions.keys():
+            pinned = ensembles.pinned_versions(self._catalog, entry)
+            versions = {number: before[number] for number in pinned & before.keys()} | versions
+        if entry.revision is not revision:
+            if entry.revision:
+                self._spawn(entry.revision.release())
+            entry.revision = revision.hold() if revision else None
+        entry.versions = versions
+        self._catalog.changes += 1
+        entry.publish()
+        for number, copy in before.items():
+            if versions.get(number) is not copy:
+                entry.retiring[copy] = self._spawn(self._retire(entry, copy))
+
+    async def _retire(self, entry: Entry, copy: LoadedVersion) -> None:
+        try:
+            await copy.drain(
+                0 if self._stopping.is_set() else self._settings.model_drain_timeout_secs
+            )
+            await copy.close()
+        finally:
+            del entry.retiring[copy]
+            entry.unloaded.add(copy.number)
+        logger.info("unloaded a copy of model '%s' version %d", entry.name, copy.number)
+        for step in copy.revision.config.ensemble_scheduling.step:
+            for other in self._catalog.named(step.model_name):
+                if other.revision and other.versions.keys() - other.revision.versions:
+                    self._operate(other, self._drop_unpinned(other))
+
+    async def _drop_unpinned(self, entry: Entry) -> None:
+        async with entry.lock:
+            if entry.revision and entry.versions:
+                wanted = {number: entry.versions[number] for number in entry.revision.versions}
+                self._switch(entry, wanted, entry.revision)
+
+    def _review_users(self, step: Entry) -> None:
+        """An ensemble serves only while its steps are loaded and fit it."""
+        if self._stopping.is_set():
+            return
+        for user in self._catalog:
+            revision = user.revision
+            if not revision or not user.versions or step not in user.steps:
+                continue
+            before = user.step_problem
+            try:
+                decoupled = ensembles.check_steps(self._catalog, user, revision)
+            except ServingError as error:
+                user.step_problem = error.message
+            else:
+                user.step_problem = ""
+                if any(_changes_decoupling(copy, decoupled) for copy in user.versions.values()):
+                    self._operate(user, self._reopen_ensemble(user))
+            if user.step_problem != before:
+                if user.step_problem:
+                    logger.warning("ensemble '%s' cannot serve: %s", user.name, user.step_problem)
+                user.publish()
+                self._review_users(user)
+
+    async def _reopen_ensemble(self, entry: Entry) -> None:
+        async with entry.lock:
+            if entry.revision and entry.revision.is_ensemble:
+                await self._replace(entry, entry.revision)
+                self._review_users(entry)
+
+    def _refuse_if_stopping(self) -> None:
+        if self._stopping.is_set():
+            raise ServingError("the server is shutting down", Code.UNAVAILABLE)
+
+
+async def _discard(copy: LoadedVersion) -> None:
+    await copy.drain(0)
+    await copy.close()
+
+
+def _changes_decoupling(copy: LoadedVersion, steps_decoupled: bool) -> bool:
+    declared = copy.revision.config.model_transaction_policy.decoupled
+    return copy.revision.is_ensemble and copy.served.decoupled != (declared or steps_decoupled)
+
+
+def _unloads_first(config: ModelConfig) -> bool:
+    option = config.parameters.get("tritoncore.unload_before_reload")
+    return option is not None and option.string_value.lower() in ("true", "1", "on", "yes")

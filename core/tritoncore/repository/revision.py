@@ -1,0 +1,110 @@
+"""A model's files and config, as they were at one moment."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tritoncore.config import (
+    Problem,
+    apply_defaults,
+    parse_config_json,
+    read_config,
+    require_valid,
+    resolve_backend,
+)
+from tritoncore.config.schema import ModelConfig
+from tritoncore.errors import ServingError
+from tritoncore.repository import layout
+from tritoncore.repository.agents import run_agents
+from tritoncore.repository.layout import Fingerprint
+from tritoncore.repository.paths import check_client_config
+from tritoncore.repository.stores import Store, uploaded_folder
+from tritoncore.repository.threads import in_thread
+
+logger = logging.getLogger("tritoncore.repository")
+
+
+@dataclass(frozen=True)
+class Override:
+    """What a load request gave in place of the repository's config, or of all its files."""
+
+    config: str | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+
+class Revision:
+    """Made on a loading thread, then counted on the loop.
+
+    A download, an upload or an agent's copy is deleted when the last holder releases it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        store: Store | None,
+        files: Fingerprint,
+        override: Override,
+        config_name: str,
+    ) -> None:
+        self.name = name
+        self.store = store
+        """None when the model was uploaded."""
+        self.files = files
+        self.override_config = override.config
+        self._holders = 1
+        self._warned: set[str] = set()
+        with ExitStack() as stack:
+            source = store.fetch(name, files) if store else uploaded_folder(name, override.files)
+            self.folder = stack.enter_context(source)
+            # Nothing in an upload is the operator's word, whatever the file is called.
+            self.config_path = layout.config_path(self.folder, config_name) if store else None
+            self.config = self._read_config()
+            if (folder := run_agents(self.config, self.folder, stack)) != self.folder:
+                self._move_to(folder, config_name)
+            apply_defaults(self.config, name)
+            self.versions = layout.select_versions(self.config, layout.version_numbers(self.folder))
+            resolve_backend(self.config, layout.version_file_names(self.folder))
+            self.warn(require_valid(self.config, source=self.config_path, complete=False))
+            self._stack = stack.pop_all()
+
+    @property
+    def is_ensemble(self) -> bool:
+        return self.config.HasField("ensemble_scheduling")
+
+    def warn(self, problems: list[Problem]) -> None:
+        for problem in problems:
+            if problem.message not in self._warned:
+                self._warned.add(problem.message)
+                logger.warning("model '%s': %s", self.name, problem)
+
+    def hold(self) -> "Revision":
+        self._holders += 1
+        return self
+
+    async def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            try:
+                await in_thread(self._stack.close)
+            except Exception:
+                logger.exception("could not clean up the files of model '%s'", self.name)
+
+    def _read_config(self) -> ModelConfig:
+        path = self.config_path
+        if self.override_config is None:
+            return read_config(path) if path else ModelConfig()
+        self.config_path = None
+        config = parse_config_json(self.override_config)
+        try:
+            trusted = read_config(path) if path else ModelConfig()
+        except ServingError:
+            trusted = ModelConfig()
+        check_client_config(config, trusted)
+        return config
+
+    def _move_to(self, folder: Path, config_name: str) -> None:
+        self.folder = folder
+        if self.override_config is None and (path := layout.config_path(folder, config_name)):
+            self.config_path, self.config = path, read_config(path)

@@ -1,0 +1,53 @@
+"""Finds models by name across all the repositories."""
+
+from tritoncore.errors import Code, ServingError, invalid
+from tritoncore.repository.entry import Catalog, Entry
+from tritoncore.repository.paths import check_model_name
+from tritoncore.repository.stores import Store, open_store
+from tritoncore.repository.threads import in_thread
+from tritoncore.settings import Settings
+
+
+class Sources:
+    def __init__(self, settings: Settings, catalog: Catalog) -> None:
+        self._settings = settings
+        self._catalog = catalog
+        self.stores: list[Store] = []
+
+    async def open(self) -> None:
+        for location in dict.fromkeys(map(str, self._settings.model_repository)):
+            self.stores.append(await in_thread(open_store, location))
+
+    def namespace(self, store: Store) -> str:
+        return store.location if self._settings.model_namespacing else ""
+
+    async def listing(self) -> list[tuple[str, Store]]:
+        """Each model's name, with a store that has it."""
+        return await in_thread(lambda: [(n, store) for store in self.stores for n in store.names()])
+
+    async def locate(self, name: str) -> list[Entry]:
+        """The entries for a name: one, or with namespacing one for each repository that has it."""
+        check_model_name(name)
+        stores = await self._holding(name)
+        if not stores:
+            raise self.absent(name)
+        namespaces = dict.fromkeys(map(self.namespace, stores))
+        return [self._catalog.entry(name, namespace) for namespace in namespaces]
+
+    async def store_of(self, entry: Entry) -> Store:
+        stores = await self._holding(entry.name)
+        stores = [store for store in stores if self.namespace(store) == entry.namespace]
+        if not stores:
+            raise self.absent(entry.name)
+        if len(stores) > 1:
+            raise invalid(
+                f"it is in more than one repository ({', '.join(s.location for s in stores)}); "
+                "remove all but one, or use --model-namespacing=true"
+            )
+        return stores[0]
+
+    def absent(self, name: str) -> ServingError:
+        return ServingError(f"no model repository has a folder named '{name}'", Code.NOT_FOUND)
+
+    async def _holding(self, name: str) -> list[Store]:
+        return await in_thread(lambda: [store for store in self.stores if store.has(name)])

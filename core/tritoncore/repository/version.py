@@ -1,0 +1,231 @@
+"""One loaded copy of one version of a model: its backend contexts and its instances."""
+
+import asyncio
+import logging
+from contextlib import AbstractContextManager, ExitStack
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+from tritoncore.backend import Instance, InstanceContext, ModelContext
+from tritoncore.config import apply_defaults, require_valid
+from tritoncore.config.schema import ModelConfig
+from tritoncore.devices.placement import Placement, place
+from tritoncore.errors import ServingError, as_serving_error
+from tritoncore.repository import layout, warmup
+from tritoncore.repository.backends import Backends, OpenBackend
+from tritoncore.repository.revision import Revision
+from tritoncore.repository.threads import finish_all, in_thread
+from tritoncore.scheduling import InstanceRunner, Runtime, ServedModel, execute_timeout
+from tritoncore.settings import Settings
+
+if TYPE_CHECKING:
+    from tritoncore.repository.entry import Entry
+
+logger = logging.getLogger("tritoncore.repository")
+
+
+class LoadedVersion:
+    """Used on the loop. Call `close` whether or not opening succeeded."""
+
+    served: ServedModel
+
+    def __init__(
+        self, runtime: Runtime, settings: Settings, entry: "Entry", revision: Revision, number: int
+    ) -> None:
+        self.entry = entry
+        self.number = number
+        self.revision = revision.hold()
+        self._runtime = runtime
+        self._settings = settings
+        self._asked = revision.config
+        self._stack = ExitStack()
+        self._runners: dict[str, tuple[Placement, InstanceRunner]] = {}
+        self._samples: list[warmup.Sample] = []
+
+    async def open_ensemble(self, *, decoupled: bool) -> None:
+        config = deepcopy(self._asked)
+        if decoupled:
+            config.model_transaction_policy.decoupled = True
+        labels = await in_thread(layout.read_labels, self.revision.folder, config)
+        self._serve(config, labels=labels)
+
+    async def open(self, backends: Backends) -> None:
+        placements, options = await in_thread(self._open_model, backends)
+        self._serve(self._context.config, **options)
+        await self._add_instances(placements)
+
+    def can_become(self, revision: Revision) -> bool:
+        """Whether it differs from `revision` in no more than `update` can change."""
+        old, new = self.revision.files, revision.files
+        return (
+            self.served.ready
+            and (revision.store is not None or revision is self.revision)
+            and layout.files_of_version(old, self.number)
+            == layout.files_of_version(new, self.number)
+            and _fixed_part(self._asked) == _fixed_part(revision.config)
+        )
+
+    async def update(self, revision: Revision) -> list[InstanceRunner]:
+        """Takes on new instance groups, and returns the instances to `remove`."""
+        surplus = []
+        if revision.config.instance_group != self._asked.instance_group:
+            surplus = await self._regroup(revision)
+        if revision.config.version_policy != self._asked.version_policy:
+            config = deepcopy(self.served.config)
+            config.version_policy.CopyFrom(revision.config.version_policy)
+            self.served.config = config
+        self._asked = revision.config
+        return surplus
+
+    async def remove(self, runner: InstanceRunner, timeout: float) -> None:
+        if runner in self.served.instances:
+            await self.served.remove_instance(runner, timeout)
+        try:
+            await runner.close()
+        except Exception:
+            logger.exception("an instance of model '%s' failed to close", self.entry.name)
+
+    async def drain(self, timeout: float) -> None:
+        if hasattr(self, "served"):
+            await self.served.drain(timeout)
+
+    async def close(self) -> None:
+        try:
+            try:
+                await finish_all(runner.close() for _, runner in self._runners.values())
+            finally:
+                await in_thread(self._stack.close)
+        except Exception:
+            logger.exception("model '%s' failed to close", self.entry.name)
+        await self.revision.release()
+
+    def _serve(self, config: ModelConfig, **options: Any) -> None:
+        name, namespace = self.entry.name, self.entry.namespace
+        self.served = ServedModel(
+            self._runtime, name, self.number, config, namespace=namespace, **options
+        )
+
+    def _open_model(self, backends: Backends) -> tuple[list[Placement], dict[str, Any]]:
+        """On a loading thread."""
+        revision, config = self.revision, deepcopy(self._asked)
+        self._backend: OpenBackend = backends.open(config)
+        if not config.default_model_filename:
+            config.default_model_filename = self._backend.traits.default_model_filename
+        self._context = context = ModelContext(
+            backend=self._backend.context,
+            name=revision.name,
+            version=self.number,
+            directory=revision.folder / str(self.number),
+            config=config,
+            auto_complete=not self._settings.disable_auto_complete_config,
+            default_max_batch_size=self._backend.default_max_batch_size,
+            execute_timeout_secs=execute_timeout(config, self._settings),
+            logger=logging.getLogger("tritoncore.model." + revision.name),
+        )
+        # A missing GPU or label file is found before the slow part.
+        place(deepcopy(config), self._backend.traits, self._settings)
+        layout.read_labels(revision.folder, config)
+
+        if (lifetime := self._backend.hooks.tritoncore_model(model=context)) is not None:
+            context.state = self._stack.enter_context(lifetime)
+        config = context.config
+        apply_defaults(config, revision.name)
+        revision.warn(require_valid(config, source=revision.config_path))
+        placements = place(config, self._backend.traits, self._settings)
+        self._samples = warmup.read_samples(revision.folder, config)
+        labels = layout.read_labels(revision.folder, config)
+        return placements, {"labels": labels, "batch_rule": self._backend.batch_rule(context)}
+
+    async def _regroup(self, revision: Revision) -> list[InstanceRunner]:
+        before, config = self._context.config, deepcopy(self._context.config)
+        del config.instance_group[:]
+        config.instance_group.extend(revision.config.instance_group)
+        placements = await in_thread(place, config, self._backend.traits, self._settings)
+        kept = {
+            new.name
+            for new in placements
+            if new.name in self._runners and _same_instance(self._runners[new.name][0], new)
+        }
+        surplus = [runner for name, (_, runner) in self._runners.items() if name not in kept]
+        previous = self._runners
+        self._runners = {name: previous[name] for name in kept}
+        self._context.config = config
+        try:
+            await self._add_instances(placements)
+        except Exception:
+            added = [runner for name, (_, runner) in self._runners.items() if name not in kept]
+            self._runners, self._context.config = previous, before
+            timeout = self._settings.model_drain_timeout_secs
+            await asyncio.gather(*(self.remove(runner, timeout) for runner in added))
+            raise
+        self.served.config = config
+        return surplus
+
+    async def _add_instances(self, placements: list[Placement]) -> None:
+        """Opens and warms those that are missing. None takes requests until all are ready."""
+        threads = max(1, self._backend.context.cpu_budget // len(placements))
+        missing = [each for each in placements if each.name not in self._runners]
+        await finish_all(self._open_instance(each, threads) for each in missing)
+        for placement in missing:
+            if not placement.group.passive:
+                self.served.add_instance(self._runners[placement.name][1])
+
+    async def _open_instance(self, placement: Placement, threads: int) -> None:
+        runner = InstanceRunner(
+            self._runtime,
+            placement.name,
+            placement.group,
+            device_id=placement.device_id,
+            gpu_uuid=placement.gpu_uuid,
+            accepts_device_tensors=self._backend.traits.accepts_device_tensors,
+        )
+        context = InstanceContext(
+            model=self._context,
+            name=placement.name,
+            group=placement.group,
+            kind=placement.kind,
+            device_id=placement.device_id,
+            gpu_uuid=placement.gpu_uuid,
+            model_file=self._context.directory / placement.model_filename,
+            threads=threads,
+            health=runner,
+        )
+
+        def lifetime() -> AbstractContextManager[Instance]:
+            manager = self._backend.hooks.tritoncore_instance(instance=context)
+            if not isinstance(manager, AbstractContextManager):
+                raise ServingError(
+                    f"tritoncore_instance of the backend '{self._backend.context.name}' must "
+                    "return a context manager; put @contextlib.contextmanager under @hookimpl"
+                )
+            return manager
+
+        await runner.open(lifetime)
+        self._runners[placement.name] = placement, runner
+        if not placement.group.passive:
+            await self._warm_up(runner)
+
+    async def _warm_up(self, runner: InstanceRunner) -> None:
+        for sample in self._samples:
+            try:
+                for _ in range(sample.count):
+                    await self.served.warm_up(runner, sample.requests(self.entry.name, self.number))
+            except Exception as error:
+                cause = as_serving_error(error)
+                message = f"warm-up sample '{sample.name}' failed: {cause.message}"
+                raise ServingError(message, cause.code) from error
+
+
+def _fixed_part(config: ModelConfig) -> ModelConfig:
+    config = deepcopy(config)
+    config.ClearField("instance_group")
+    config.ClearField("version_policy")
+    return config
+
+
+def _same_instance(old: Placement, new: Placement) -> bool:
+    groups = deepcopy(old.group), deepcopy(new.group)
+    for group in groups:
+        group.ClearField("count")
+        group.ClearField("gpus")
+    return groups[0] == groups[1] and old.device_id == new.device_id

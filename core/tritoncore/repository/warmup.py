@@ -1,0 +1,76 @@
+"""Turns a config's `model_warmup` samples into requests."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tritoncore.config.schema import ModelConfig, ModelInput, ModelWarmup
+from tritoncore.errors import ServingError, invalid
+from tritoncore.messages import InferRequest
+from tritoncore.repository.layout import read_file
+from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, Array, from_raw
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    count: int
+    rows: int
+    row: dict[str, Array]
+
+    def requests(self, model_name: str, version: int) -> list[InferRequest]:
+        """One batch. As in Triton, each of its rows is a request."""
+        return [InferRequest(model_name, dict(self.row), str(version)) for _ in range(self.rows)]
+
+
+def read_samples(folder: Path, config: ModelConfig) -> list[Sample]:
+    samples = []
+    for sample in config.model_warmup:
+        try:
+            row = _row(folder, config, sample)
+        except ServingError as error:
+            raise invalid(f"warm-up sample '{sample.name}': {error.message}") from None
+        samples.append(Sample(sample.name, sample.count or 1, sample.batch_size or 1, row))
+    return samples
+
+
+def _row(folder: Path, config: ModelConfig, sample: ModelWarmup) -> dict[str, Array]:
+    declared = {each.name: each for each in config.input}
+    for name, each in declared.items():
+        if name not in sample.inputs and not each.optional:
+            raise invalid(f"it lacks the input '{name}'")
+    row = {}
+    for name, given in sample.inputs.items():
+        # A sequence's control inputs are given here too, and are not among the declared ones.
+        spec = declared.get(name, ModelInput())
+        array = _values(folder, name, given)
+        if spec.HasField("reshape"):
+            free = (size for size, dim in zip(given.dims, spec.dims, strict=False) if dim == -1)
+            array = array.reshape([next(free) if dim == -1 else dim for dim in spec.reshape.shape])
+        if config.max_batch_size and not spec.is_shape_tensor:
+            array = array[np.newaxis]
+        row[name] = array
+    return row
+
+
+def _values(folder: Path, name: str, given: ModelWarmup.Input) -> Array:
+    shape = list(given.dims)
+    if given.data_type not in CONFIG_DTYPES or any(size < 0 for size in shape):
+        raise invalid(f"input '{name}' needs a data_type, and dims without -1")
+    dtype = CONFIG_DTYPES[given.data_type]
+    if given.input_data_file:
+        what = f"the input_data_file of '{name}'"
+        raw = read_file(folder / "warmup", given.input_data_file, what)
+        if not dtype.hasobject:
+            # Triton takes the start of a file that holds more.
+            raw = raw[: math.prod(shape) * dtype.itemsize]
+        return from_raw(name, DATATYPES[dtype], shape, raw)
+    if dtype.hasobject:
+        return np.full(shape, b"", object)
+    if not given.random_data:
+        return np.zeros(shape, dtype)
+    # Random bytes would make NaNs, and token ids far outside any vocabulary.
+    values = np.random.default_rng(0).random(shape, np.float32)
+    return np.asarray(values.round() if dtype.kind in "biu" else values).astype(dtype)
