@@ -53,3 +53,4 @@ class Batch(list[Request]):
             else:
                 for request in self:
                     Batch([request], self._layout).run(model)
+            self.compute_end_ns = monotonic_ns()

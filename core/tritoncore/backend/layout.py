@@ -7,11 +7,13 @@ against the requests. Anything else raises, and `Batch.run` then runs the reques
 import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
+from typing import cast
 
 import numpy as np
 
 from tritoncore.backend.request import Request
 from tritoncore.config.schema import BatchInput, ModelConfig, ModelInput, ModelOutput
+from tritoncore.devices.tensor import CudaTensor
 from tritoncore.errors import ServingError, invalid
 from tritoncore.tensors import CONFIG_DTYPES, Array, Tensor, on_host
 
@@ -103,7 +105,7 @@ class BatchLayout:
                 f"output '{name}' has the shape {list(output.shape)}, but the batch size is "
                 f"{sum(rows)}; if its first dimension is not the batch, set max_batch_size: 0"
             )
-        return _cut(output, rows)
+        return _cut(output, rows, requests)
 
     def _divide_ragged(
         self, name: str, output: Tensor, requests: Sequence[Request]
@@ -122,7 +124,7 @@ class BatchLayout:
                 f"batch_output '{name}' has {math.prod(output.shape)} elements, but the shapes "
                 f"of '{source}' call for {sum(counts)}"
             )
-        parts = _cut(_flatten(output), counts)
+        parts = _cut(_flatten(output), counts, requests)
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def _join_shapes(self, name: str, parts: list[Tensor], requests: Sequence[Request]) -> Array:
@@ -173,6 +175,8 @@ def _join(name: str, parts: list[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     try:
+        if all(isinstance(part, CudaTensor) for part in parts):
+            return CudaTensor.concatenate(cast("list[CudaTensor]", parts))
         return np.concatenate([on_host(part) for part in parts])
     except ValueError:
         shapes = sorted({part.shape[1:] for part in parts})
@@ -181,9 +185,12 @@ def _join(name: str, parts: list[Tensor]) -> Tensor:
         ) from None
 
 
-def _cut(tensor: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+def _cut(tensor: Tensor, lengths: list[int], requests: Sequence[Request]) -> Sequence[Tensor]:
     """Consecutive slices along the first axis."""
     if len(lengths) == 1:
         return [tensor]
+    spans = pairwise(accumulate(lengths, initial=0))
+    if isinstance(tensor, CudaTensor) and any(request.device_outputs for request in requests):
+        return [tensor.rows(start, stop) for start, stop in spans]
     array = on_host(tensor)
-    return [array[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+    return [array[start:stop] for start, stop in spans]
