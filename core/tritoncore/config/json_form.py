@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from tritoncore.config.problems import config_error
 from tritoncore.config.schema import ModelConfig
-from tritoncore.config.source import printable
+from tritoncore.config.source import shorten
 
 
 def parse_config_json(text: str) -> ModelConfig:
@@ -24,7 +24,7 @@ def parse_config_json(text: str) -> ModelConfig:
     try:
         return json_format.ParseDict(fields, ModelConfig())
     except Exception as error:  # Odd values escape protobuf as several built-in exceptions.
-        reason = printable(str(error).partition("\n")[0]).rstrip(".")
+        reason = shorten(str(error).partition("\n")[0]).rstrip(".")
         raise config_error((), f"the config does not fit the schema: {reason}", fix) from None
 
 

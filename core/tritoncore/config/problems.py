@@ -29,9 +29,14 @@ class Problem:
     text: str = ""  # The offending line.
     field: FieldPath = ()
 
+    def __post_init__(self) -> None:
+        # All three quote the config, whose control characters must not reach a log or terminal.
+        for name in ("message", "fix", "text"):
+            object.__setattr__(self, name, printable(getattr(self, name)))
+
     @property
     def location(self) -> str:
-        return ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        return printable(":".join(str(part) for part in (self.file, self.line) if part))
 
     def __str__(self) -> str:
         """One line, for logs and error responses."""
@@ -62,6 +67,13 @@ class Report:
 
     def warn(self, field: FieldPath, message: str, fix: str) -> None:
         self.problems.append(Problem(Severity.WARNING, message, fix, field=field))
+
+
+def printable(text: str) -> str:
+    return "".join(
+        character if character.isprintable() else " " if character.isspace() else "\ufffd"
+        for character in text
+    )
 
 
 def config_error(field: FieldPath, message: str, fix: str) -> ConfigError:

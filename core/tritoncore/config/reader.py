@@ -7,7 +7,7 @@ from google.protobuf import text_format
 
 from tritoncore.config.problems import ConfigError, Problem, suggest
 from tritoncore.config.schema import POOL, ModelConfig
-from tritoncore.config.source import Source, Token, printable
+from tritoncore.config.source import Source, Token, shorten
 
 PLACEHOLDER = re.compile(r"\$\{[^{}\n]{0,100}\}|\{\{\s*[\w.]+\s*\}\}")
 
@@ -16,6 +16,7 @@ _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(.*)"'
 _UNKNOWN_VALUE = re.compile(r'Enum type "([\w.]+)" has no value named (.*)\.')
 _TWICE = re.compile(r'should not have multiple "(\w+)" fields')
 _EXCLUSIVE = re.compile(r'Field "(\w+)" is specified along with field "(\w+)"')
+_ABOUT_STRUCTURE = re.compile(r'Expected (identifier|"[}>,:]")')
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
 _CLOSERS = {"{": "}", "[": "]", "<": ">"}
 _SHELL_VARIABLE = re.compile(r"\$\w+")
@@ -58,7 +59,7 @@ def _placeholders(source: Source) -> list[Problem]:
     return [
         source.error(
             number,
-            f"the placeholder {printable(name)} was never filled in",
+            f"the placeholder {shorten(name)} was never filled in",
             "this file is a template: put a value there, or run the script that fills it",
         )
         for number, line in enumerate(source.code, start=1)
@@ -105,13 +106,19 @@ def _explain(source: Source, tokens: list[Token], error: text_format.ParseError)
     if match := _EXCLUSIVE.search(reason):
         message = f"'{match[1]}' and '{match[2]}' exclude each other"
         return source.error(token.line, message, "keep one of the two")
-    if len(before) == 2 and before[1].text == ":" and not reason.startswith("Expected identifier"):
+    if token.text == ":" and token is tokens[-1] and before:
+        return _no_value(source, before[-1])
+    if not _ABOUT_STRUCTURE.match(reason) and (name := _field_of_value(tokens[:index])):
         following = tokens[index + 1].text if index + 1 < len(tokens) else ""
-        return _bad_value(source, before[0], token, following, reason)
+        starts_next_field = following in (":", "[", "{") and token.line > name.line
+        if starts_next_field or (token.text in "}]>,;:" and before[-1].text == ":"):
+            return _no_value(source, name)
+        if token.text != "]":
+            return _bad_value(source, name, token, reason)
     if token.text == "]" and before and before[-1].text == ",":
         return source.error(before[-1].line, "a list cannot end with a comma", "remove the comma")
     if 'Expected ":"' in reason and before:
-        name = printable(before[-1].text)
+        name = shorten(before[-1].text)
         return source.error(before[-1].line, f"':' is missing after '{name}'", f"write {name}: ...")
     if 'Expected ","' in reason and token.text not in "}>" and not _unbalanced(tokens):
         return source.error(token.line, "a comma is missing in a list", "put one between entries")
@@ -139,7 +146,7 @@ def _foreign_syntax(source: Source, tokens: list[Token], token: Token) -> Proble
     elif token.text == "=":
         message, fix = "'=' does not set a field", "use ':'"
     elif match := _SHELL_VARIABLE.match(rest):
-        message = f"the placeholder {printable(match[0])} was never filled in"
+        message = f"the placeholder {shorten(match[0])} was never filled in"
         fix = "put a value there"
     else:
         return None
@@ -149,7 +156,7 @@ def _foreign_syntax(source: Source, tokens: list[Token], token: Token) -> Proble
 def _bad_name(source: Source, token: Token, reason: str) -> Problem | None:
     if match := _UNKNOWN_FIELD.match(reason):
         descriptor = POOL.FindMessageTypeByName(match[1])
-        name = printable(match[2])
+        name = shorten(match[2])
         fix = suggest(name, descriptor.fields_by_name)
         if name in ModelConfig.DESCRIPTOR.fields_by_name:
             fix = "it belongs at the top level: check for a missing '}' above it"
@@ -162,7 +169,7 @@ def _bad_name(source: Source, token: Token, reason: str) -> Problem | None:
         return source.error(token.line, f"{descriptor.name} has no field '{name}'", fix)
     if (match := _UNKNOWN_VALUE.match(reason)) and re.fullmatch(r"\w+|\".*\"|'.*'", match[2]):
         enum = POOL.FindEnumTypeByName(match[1])
-        value = printable(match[2])
+        value = shorten(match[2])
         names = [name for name in enum.values_by_name if name != "TYPE_INVALID"]
         if value.strip("\"'") in names:
             fix = "remove the quotes"
@@ -184,10 +191,25 @@ def _usual_type_name(value: str) -> str:
     return f"TYPE_{name.replace('FLOAT', 'FP')}" if name else ""
 
 
-def _bad_value(source: Source, name: Token, value: Token, following: str, reason: str) -> Problem:
-    field, text = printable(name.text), printable(value.text)
-    if value.text in "}]>,;:" or (following in (":", "[", "{") and value.line > name.line):
-        return source.error(name.line, f"'{field}' has no value", "give it one, or remove it")
+def _field_of_value(tokens: list[Token]) -> Token | None:
+    """The field that a value after these tokens would belong to, alone or in a list."""
+    end = len(tokens)
+    while end >= 2 and tokens[end - 1].text == ",":
+        end -= 2
+    if end and tokens[end - 1].text == "[":
+        end -= 1
+    elif end < len(tokens):
+        return None
+    return tokens[end - 2] if end >= 2 and tokens[end - 1].text == ":" else None
+
+
+def _no_value(source: Source, name: Token) -> Problem:
+    message = f"'{shorten(name.text)}' has no value"
+    return source.error(name.line, message, "give it one, or remove it")
+
+
+def _bad_value(source: Source, name: Token, value: Token, reason: str) -> Problem:
+    field, text = shorten(name.text), shorten(value.text)
     if reason.startswith("Expected string"):
         fix = f'put text in quotes: {field}: "{text}"'
     elif 'Expected "{"' in reason:
@@ -231,4 +253,4 @@ def _bad_bracket(source: Source, bracket: Token) -> Problem:
 
 
 def _sentence(reason: str) -> str:
-    return printable(reason[:1].lower() + reason[1:]).rstrip(".")
+    return shorten(reason[:1].lower() + reason[1:]).rstrip(".")

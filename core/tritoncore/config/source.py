@@ -63,17 +63,14 @@ class Source:
                 yield Token(match[0], number, match.start() + 1)
 
     def quote(self, line: int) -> str:
-        return printable(self._lines[line - 1].strip())
+        return shorten(self._lines[line - 1].strip())
 
     def error(self, line: int, message: str, fix: str) -> Problem:
         return Problem(Severity.ERROR, message, fix, self.path, line, self.quote(line))
 
 
-def printable(text: str) -> str:
-    """Shorten a piece of the file, and keep its control characters out of terminals and logs."""
-    cut = text[:_LONGEST_QUOTE].replace("\t", " ")
-    shown = "".join(character if character.isprintable() else "\ufffd" for character in cut)
-    return shown + ("..." if len(text) > _LONGEST_QUOTE else "")
+def shorten(text: str) -> str:
+    return text[:_LONGEST_QUOTE] + ("..." if len(text) > _LONGEST_QUOTE else "")
 
 
 def _decode(content: bytes) -> str:
