@@ -1,0 +1,142 @@
+"""What a transport and the service's handlers know of each other.
+
+Handlers see messages as bytes, and everything here runs on the event loop. A transport never
+calls back from inside one of its own methods.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+from grpc import StatusCode
+
+from tritoncore.errors import Code, ServingError, as_serving_error, invalid
+
+logger = logging.getLogger("tritoncore.grpc")
+
+Metadata: TypeAlias = Sequence[tuple[str, str | bytes]]
+ChannelOptions: TypeAlias = Sequence[tuple[str, int]]
+_M = TypeVar("_M", bound=Message)
+
+
+class UnaryCall(Protocol):
+    """A call with one request. Its handler ends it once, even after a cancellation."""
+
+    metadata: Metadata
+    on_cancel: Callable[[], object] | None
+    """Set by the handler; called if the client leaves or its deadline passes."""
+
+    def reply(self, message: bytes) -> None: ...
+
+    def fail(self, error: ServingError) -> None: ...
+
+
+class StreamCall(Protocol):
+    """A streaming call, with at most one read and one write under way."""
+
+    metadata: Metadata
+
+    def read(self) -> None:
+        """Asks for the next message, which goes to the session's `on_message`."""
+
+    def write(self, message: bytes, more: bool = False) -> None:
+        """`on_written` follows. `more` promises another write, which may share the packet."""
+
+    def finish(self, error: ServingError | None = None) -> None:
+        """Sends the status, with no write under way. The session hears nothing further."""
+
+
+class Session(Protocol):
+    """The service's side of one streaming call."""
+
+    def on_message(self, message: bytes | None) -> None:
+        """None means that the client has closed its side."""
+
+    def on_written(self) -> None: ...
+
+    def on_cancel(self) -> None:
+        """The client has left. The session must not use the call again."""
+
+    def on_shutdown(self) -> None:
+        """The server is stopping: write what is owed, then finish."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unary:
+    """A method whose handler ends the call, now or later, or else raises."""
+
+    handle: Callable[[UnaryCall, bytes], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Streaming:
+    open: Callable[[StreamCall], Session]
+
+
+Method: TypeAlias = Unary | Streaming
+Router: TypeAlias = Callable[[bytes, Metadata], Method]
+"""Finds the method at a path, or raises the call's refusal before any message is read."""
+
+
+class Transport(Protocol):
+    """A listening gRPC server."""
+
+    port: int
+    sessions: set[Session]
+
+    @property
+    def busy(self) -> bool:
+        """Whether any call is still open."""
+
+    async def start(self) -> None: ...
+
+    async def stop(self, grace_secs: float) -> None:
+        """Asks clients to leave, and drops the connections that outstay the grace."""
+
+
+_STATUS_CODES = {
+    Code.UNKNOWN: StatusCode.UNKNOWN,
+    Code.INTERNAL: StatusCode.INTERNAL,
+    Code.NOT_FOUND: StatusCode.NOT_FOUND,
+    Code.INVALID_ARGUMENT: StatusCode.INVALID_ARGUMENT,
+    Code.UNAVAILABLE: StatusCode.UNAVAILABLE,
+    Code.UNSUPPORTED: StatusCode.UNIMPLEMENTED,
+    Code.ALREADY_EXISTS: StatusCode.ALREADY_EXISTS,
+    Code.CANCELLED: StatusCode.CANCELLED,
+    Code.PERMISSION_DENIED: StatusCode.PERMISSION_DENIED,
+    Code.TOO_LARGE: StatusCode.RESOURCE_EXHAUSTED,
+}
+# Details travel percent-encoded in a trailer, and clients refuse trailers over 8 KiB, losing
+# the status with them.
+_MAX_DETAILS = 7000
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+
+
+def status_of(error: ServingError) -> tuple[StatusCode, str]:
+    """The code and details to send. A long text keeps both ends: a traceback's cause is last."""
+    text = error.message.encode(errors="backslashreplace")
+    kept, keep = text, _MAX_DETAILS // 2
+    while len(kept) + 2 * len(kept.translate(None, _UNESCAPED)) > _MAX_DETAILS:
+        keep = min(keep, len(text) // 2) * 9 // 10
+        kept = text[:keep] + b" [...] " + text[-keep:]
+    return _STATUS_CODES[error.code], kept.decode(errors="ignore")
+
+
+def reportable(error: Exception) -> ServingError:
+    """What to tell the client. Anything but a ServingError is our own fault, and is logged."""
+    if not isinstance(error, ServingError):
+        logger.error("a gRPC handler failed", exc_info=error)
+    return as_serving_error(error)
+
+
+def shutting_down() -> ServingError:
+    return ServingError("the server is shutting down", Code.UNAVAILABLE)
+
+
+def parse(message_type: type[_M], message: bytes) -> _M:
+    try:
+        return message_type.FromString(message)
+    except DecodeError:
+        raise invalid(f"the request is not a valid {message_type.DESCRIPTOR.name}") from None

@@ -1,0 +1,170 @@
+"""Reads a ModelInferRequest from its wire bytes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tritoncore.errors import invalid
+from tritoncore.messages import InferRequest
+from tritoncore.tensors import Array, dtype_of, element_count, from_raw
+from tritoncore_frontends.classification import class_count
+from tritoncore_frontends.grpc import inference_pb2 as pb
+from tritoncore_frontends.grpc.calls import parse
+from tritoncore_frontends.grpc.wire import split_field
+from tritoncore_frontends.limits import Limits
+from tritoncore_frontends.parameters import apply_parameters
+from tritoncore_frontends.shared_memory import SharedMemory, Span
+
+# Protobuf would copy raw contents twice. From this size on, finding them by hand costs less.
+_SLICE_FROM_BYTES = 32 << 10
+_RAW_INPUT_CONTENTS = 7
+_CONTENTS_FIELDS = {
+    "BOOL": "bool_contents",
+    "INT8": "int_contents",
+    "INT16": "int_contents",
+    "INT32": "int_contents",
+    "INT64": "int64_contents",
+    "UINT8": "uint_contents",
+    "UINT16": "uint_contents",
+    "UINT32": "uint_contents",
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+
+
+@dataclass(slots=True)
+class Delivery:
+    """What a request asks of its responses beyond plain tensors; most ask nothing."""
+
+    classes: dict[str, int] = field(default_factory=dict)
+    spans: dict[str, Span] = field(default_factory=dict)
+    empty_final: bool = False
+
+
+def parse_request(wire: bytes) -> tuple[pb.ModelInferRequest, Sequence[bytes | memoryview]]:
+    """The message and its raw input contents, which for a large message are views of `wire`."""
+    if len(wire) >= _SLICE_FROM_BYTES and (split := split_field(wire, _RAW_INPUT_CONTENTS)):
+        header, raw_contents = split
+        return parse(pb.ModelInferRequest, header), raw_contents
+    message = parse(pb.ModelInferRequest, wire)
+    return message, message.raw_input_contents
+
+
+def plain_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Unwraps a map of the protocol's one-of parameters. An unset one is None."""
+    values = {}
+    for name in parameters:
+        parameter = parameters[name]
+        choice = parameter.WhichOneof("parameter_choice")
+        values[name] = choice and getattr(parameter, choice)
+    return values
+
+
+class RequestDecoder:
+    def __init__(self, limits: Limits, shared_memory: SharedMemory) -> None:
+        self._limits = limits
+        self._shared_memory = shared_memory
+
+    def decode(
+        self, message: pb.ModelInferRequest, raw_contents: Sequence[bytes | memoryview], nbytes: int
+    ) -> tuple[InferRequest, Delivery | None]:
+        request = InferRequest(message.model_name, {}, message.model_version, message.id)
+        request.nbytes = nbytes
+        self._read_inputs(request, message.inputs, raw_contents)
+        delivery = self._read_outputs(request, outputs) if (outputs := message.outputs) else None
+        if message.parameters:
+            parameters = plain_values(message.parameters)
+            apply_parameters(request, parameters)
+            if parameters.get("triton_enable_empty_final_response"):
+                delivery = delivery or Delivery()
+                delivery.empty_final = True
+        return request, delivery
+
+    def _read_inputs(
+        self,
+        request: InferRequest,
+        inputs: Sequence[pb.ModelInferRequest.InferInputTensor],
+        raw_contents: Sequence[bytes | memoryview],
+    ) -> None:
+        self._limits.check_count("inputs", inputs)
+        tensors, raw_count, raw_used = request.inputs, len(raw_contents), 0
+        for tensor in inputs:
+            name, datatype, dimensions = tensor.name, tensor.datatype, tensor.shape
+            if name in tensors:
+                raise invalid(f"input '{name}' is given twice")
+            self._limits.check_rank(name, dimensions)
+            shape = dimensions[:]
+            span = self._span(name, tensor.parameters) if tensor.parameters else None
+            if (span or raw_count) and tensor.HasField("contents") and tensor.contents.ListFields():
+                other = "shared memory" if span else "raw_input_contents"
+                raise invalid(f"input '{name}' cannot have 'contents' as well as {other}")
+            if span:
+                tensors[name] = self._shared_memory.read(request, span, name, datatype, shape)
+            elif not raw_count:
+                tensors[name] = _from_contents(name, datatype, shape, tensor.contents)
+            elif raw_used < raw_count:
+                tensors[name] = from_raw(name, datatype, shape, raw_contents[raw_used])
+                raw_used += 1
+            else:
+                raise invalid(f"input '{name}' has no entry in raw_input_contents")
+        if raw_used < raw_count:
+            raise invalid(f"raw_input_contents has {raw_count} entries for {raw_used} inputs")
+
+    def _read_outputs(
+        self,
+        request: InferRequest,
+        outputs: Sequence[pb.ModelInferRequest.InferRequestedOutputTensor],
+    ) -> Delivery | None:
+        self._limits.check_count("outputs", outputs)
+        names = request.outputs = []
+        delivery = None
+        for output in outputs:
+            name = output.name
+            names.append(name)
+            if output.parameters:
+                delivery = delivery or Delivery()
+                parameters = plain_values(output.parameters)
+                if count := class_count(name, parameters):
+                    delivery.classes[name] = count
+                if span := self._shared_memory.span(name, parameters):
+                    delivery.spans[name] = span
+                    request.device_outputs |= span.on_device
+        return delivery
+
+    def _span(self, name: str, parameters: Mapping[str, Any]) -> Span | None:
+        return self._shared_memory.span(name, plain_values(parameters))
+
+
+def _from_contents(
+    name: str, datatype: str, shape: Sequence[int], contents: pb.InferTensorContents
+) -> Array:
+    dtype, count = dtype_of(name, datatype), element_count(name, shape)
+    expected = _CONTENTS_FIELDS.get(datatype, "raw_input_contents")
+    values = ()
+    for descriptor, values in contents.ListFields():  # noqa: B007
+        if descriptor.name != expected:
+            raise invalid(
+                f"input '{name}' is {datatype}, which goes in {expected}, not {descriptor.name}"
+            )
+    if len(values) != count:
+        raise invalid(
+            f"input '{name}' has {len(values)} values in {expected}, "
+            f"but its shape {list(shape)} takes {count}"
+        )
+    if dtype.kind == "f" and count:
+        # Packed floats are already in the raw layout, at the end of their message.
+        contents.DiscardUnknownFields()
+        raw = contents.SerializeToString()[-count * dtype.itemsize :]
+        return from_raw(name, datatype, shape, raw)
+    if dtype.kind in "iu" and dtype.itemsize < 4:
+        wide = np.fromiter(values, np.int64, count)
+        array: Array = wide.astype(dtype)
+        if (outside := wide[wide != array]).size:
+            raise invalid(f"input '{name}' holds {outside[0]}, which is outside {datatype}'s range")
+    else:
+        array = np.fromiter(values, dtype, count)
+    return array.reshape(shape)

@@ -1,0 +1,201 @@
+"""ModelStreamInfer: many requests on one call, each with any number of responses.
+
+As in Triton, ordinary models and refusals answer in the order of their requests, while a
+decoupled model's responses go out as they come. An error is a message like any other, unless
+the client sent the header `triton_grpc_error: true`; then it ends the call with its status.
+
+A request stays open until its last response has been written. Nothing here grows without bound:
+the engine's window limits each request's unwritten responses, and reading pauses while too many
+requests are open or too many bytes are unwritten.
+"""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tritoncore.errors import ServingError
+from tritoncore.messages import Call, InferResponse
+from tritoncore_frontends.grpc import inference_pb2 as pb
+from tritoncore_frontends.grpc.calls import StreamCall, reportable, shutting_down
+from tritoncore_frontends.grpc.decoding import Delivery, parse_request
+from tritoncore_frontends.grpc.encoding import encode_stream_error, encode_stream_response
+from tritoncore_frontends.grpc.inference import Inference
+
+if TYPE_CHECKING:
+    from tritoncore.scheduling import ServedModel
+
+
+@dataclass(slots=True, eq=False)
+class _Exchange:
+    """One open request."""
+
+    call: Call | None = None
+    model: "ServedModel | None" = None
+    delivery: Delivery | None = None
+    in_order: bool = True
+    held: "_Outgoing | None" = None
+    """Its answer, while that waits for the answers to earlier requests."""
+
+
+# The message, its request, whether it is that request's last, and its error.
+_Outgoing = tuple[bytes, _Exchange, bool, ServingError | None]
+
+
+class InferStream:
+    def __init__(self, inference: Inference, call: StreamCall) -> None:
+        self._inference = inference
+        self._call = call
+        self._loop = asyncio.get_running_loop()
+        self._errors_end_call = dict(call.metadata).get("triton_grpc_error") == "true"
+        self._open: set[_Exchange] = set()
+        self._order: deque[_Exchange] = deque()
+        # While it is not empty, its head is being written or is about to be.
+        self._outbox: deque[_Outgoing] = deque()
+        self._unwritten_bytes = 0
+        self._reading = True
+        self._no_more_requests = False
+        self._last_status: ServingError | None = None
+        self._ended = False
+        call.read()
+
+    def on_message(self, message: bytes | None) -> None:
+        self._reading = False
+        if message is None:
+            self._no_more_requests = True
+        elif not self._no_more_requests:
+            self._submit(message)
+        self._advance()
+
+    def on_written(self) -> None:
+        message, exchange, final, _ = self._outbox.popleft()
+        self._unwritten_bytes -= len(message)
+        if final:
+            self._open.discard(exchange)
+        elif exchange.call:
+            exchange.call.mark_read()
+        if self._outbox:
+            self._write()
+        if not self._reading or self._no_more_requests:
+            self._advance()
+
+    def on_cancel(self) -> None:
+        self._ended = True
+        abandoned, self._open = self._open, set()
+        self._order.clear()
+        self._outbox.clear()
+        for exchange in abandoned:
+            if exchange.call:
+                exchange.call.cancel()
+
+    def on_shutdown(self) -> None:
+        if not self._no_more_requests:
+            self._no_more_requests, self._last_status = True, shutting_down()
+        self._advance()
+
+    def _submit(self, wire: bytes) -> None:
+        inference, exchange, message = self._inference, _Exchange(), None
+        self._open.add(exchange)
+        try:
+            message, raw_contents = parse_request(wire)
+            request, exchange.delivery = inference.decode(
+                message, raw_contents, len(wire), self._call.metadata
+            )
+            exchange.call = inference.engine.submit(
+                request, partial(self._on_response, exchange), window=inference.window
+            )
+        except Exception as error:
+            about = message or pb.ModelInferRequest()
+            refusal = InferResponse(
+                about.model_name, about.model_version, about.id, {}, error=reportable(error)
+            )
+            self._order.append(exchange)
+            self._on_response(exchange, refusal)
+            return
+        exchange.model = inference.find_model(request)
+        if exchange.model and exchange.model.decoupled:
+            exchange.in_order = False
+        else:
+            self._order.append(exchange)
+
+    def _on_response(self, exchange: _Exchange, response: InferResponse) -> None:
+        if self._ended:
+            return
+        if exchange.model is None and exchange.call:
+            self._settle_order(exchange, response)
+        delivery, error = exchange.delivery, response.error
+        if response.final:
+            # The engine's call refers to this exchange, and the cycle would wait for the collector.
+            exchange.call = None
+        if not error:
+            is_bare_flag = response.final and not (response.outputs or response.parameters)
+            if is_bare_flag and not exchange.in_order and not (delivery and delivery.empty_final):
+                self._open.discard(exchange)
+                self._advance()
+                return
+            try:
+                placed = None
+                if delivery and (delivery.spans or delivery.classes):
+                    placed = self._inference.deliver(response, delivery, exchange.model)
+                message = encode_stream_response(response, placed)
+            except Exception as failure:
+                error = reportable(failure)
+        if error:
+            message = encode_stream_error(response, error)
+
+        self._unwritten_bytes += len(message)
+        if exchange.in_order:
+            exchange.held = message, exchange, True, error
+            self._release_in_order()
+        else:
+            self._queue((message, exchange, response.final, error))
+
+    def _settle_order(self, exchange: _Exchange, response: InferResponse) -> None:
+        """Only now can we tell whether a model that was loaded on demand is decoupled."""
+        exchange.model = self._inference.find_model(response)
+        decoupled = not response.final or (exchange.model and exchange.model.decoupled)
+        if decoupled and exchange.in_order:
+            exchange.in_order = False
+            self._order.remove(exchange)
+            self._release_in_order()
+
+    def _release_in_order(self) -> None:
+        while self._order and (outgoing := self._order[0].held):
+            self._order.popleft().held = None
+            self._queue(outgoing)
+
+    def _queue(self, outgoing: _Outgoing) -> None:
+        if not self._outbox:
+            # Responses come in bursts. Waiting for the rest lets them share a packet.
+            self._loop.call_soon(self._write)
+        self._outbox.append(outgoing)
+
+    def _write(self) -> None:
+        if self._ended:
+            return
+        outbox = self._outbox
+        message, _, _, error = outbox[0]
+        if error and self._errors_end_call:
+            self._finish(error)
+        else:
+            self._call.write(message, more=len(outbox) > 1 and not outbox[1][3])
+
+    def _advance(self) -> None:
+        """Reads on, or ends the call, if the time has come."""
+        if self._ended:
+            return
+        if self._no_more_requests:
+            if not self._open and not self._outbox:
+                self._finish(self._last_status)
+        elif (
+            not self._reading
+            and len(self._open) < self._inference.max_stream_requests
+            and self._unwritten_bytes <= self._inference.window.nbytes
+        ):
+            self._reading = True
+            self._call.read()
+
+    def _finish(self, error: ServingError | None) -> None:
+        self.on_cancel()
+        self._call.finish(error)

@@ -1,0 +1,57 @@
+"""Just enough of protobuf's wire format to carry large tensors around the library's copies.
+
+A message is a run of fields in any order, so pieces that were serialised apart can be joined.
+"""
+
+_SIZED = 2  # The wire type of every field that ModelInferRequest has.
+# A message with more fields than this is left to the library, which is faster per field.
+_MAX_FIELDS = 4096
+
+
+def field_prefix(number: int, size: int) -> bytes:
+    """What precedes `size` bytes of a string, bytes or message field numbered below 16."""
+    prefix = [number << 3 | _SIZED]
+    while size > 0x7F:
+        prefix.append(size & 0x7F | 0x80)
+        size >>= 7
+    prefix.append(size)
+    return bytes(prefix)
+
+
+def split_field(wire: bytes, number: int) -> tuple[bytes, list[memoryview]] | None:
+    """The message without one repeated bytes field, and views of that field's values.
+
+    None if the message is damaged or unusual, and so needs the library to judge it.
+    """
+    view, wanted = memoryview(wire), number << 3 | _SIZED
+    rest: list[memoryview] = []
+    values: list[memoryview] = []
+    start = 0
+    try:
+        for _ in range(_MAX_FIELDS):
+            if start == len(wire):
+                return b"".join(rest), values
+            tag = wire[start]
+            if tag > 0x7F or tag & 7 != _SIZED:
+                return None
+            size, body = _read_size(wire, start + 1)
+            end = body + size
+            if tag == wanted:
+                values.append(view[body:end])
+            else:
+                rest.append(view[start:end])
+            start = end
+    except IndexError:
+        pass
+    return None
+
+
+def _read_size(wire: bytes, position: int) -> tuple[int, int]:
+    size = 0
+    for shift in range(0, 35, 7):
+        byte = wire[position]
+        position += 1
+        size |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return size, position
+    raise IndexError("no size takes more than five bytes")
