@@ -6,6 +6,9 @@ from typing import Literal
 
 from tritoncore.messages import Window
 
+BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+"""The spellings that Triton takes, in any case."""
+
 
 @dataclass(frozen=True, slots=True)
 class ResourceLimit:

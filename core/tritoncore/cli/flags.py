@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+from tritoncore.settings import BOOLEANS
 
 
 class Group(Protocol):
@@ -15,9 +15,9 @@ class Group(Protocol):
 
 
 def boolean(text: str) -> bool:
-    if text.lower() not in _BOOLEANS:
+    if text.lower() not in BOOLEANS:
         raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
-    return _BOOLEANS[text.lower()]
+    return BOOLEANS[text.lower()]
 
 
 def integer(low: int = 0, high: float = math.inf) -> Callable[[str], int]:
@@ -74,7 +74,7 @@ def add_refused(group: Group, flag: str, why: str) -> None:
             values: str | Sequence[Any] | None,
             option_string: str | None = None,
         ) -> None:
-            if not flag.startswith("--allow-") or _BOOLEANS.get(str(values).lower(), True):
+            if not flag.startswith("--allow-") or BOOLEANS.get(str(values).lower(), True):
                 parser.error(f"{flag} is not supported: {why}")
 
     _add_unused(group, flag, Refuse, f"Not supported: {why}")

@@ -1,0 +1,135 @@
+"""`tritoncore serve`: an engine and its frontends, from the first flag to the last signal."""
+
+import argparse
+import asyncio
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import cache
+from importlib import metadata
+from typing import Protocol
+
+from tritoncore import logs
+from tritoncore.cli import process
+from tritoncore.cli.core_flags import add_core_flags, add_legacy_flags
+from tritoncore.cli.flags import no_effect_warnings
+from tritoncore.cli.options import core_settings, idle_flag_warnings, log_settings
+from tritoncore.engine import Engine
+from tritoncore.errors import ServingError, invalid
+from tritoncore.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class Frontend(Protocol):
+    """A module in the entry-point group `tritoncore.frontends`."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None: ...
+
+    def serve(
+        self, engine: Engine, options: argparse.Namespace
+    ) -> AbstractAsyncContextManager[str | None]:
+        """Listens, and yields its address, or None if a flag has turned it off."""
+
+
+@cache
+def _frontends() -> dict[str, Frontend]:
+    entries = metadata.entry_points(group="tritoncore.frontends")
+    in_order = sorted(entries, key=lambda entry: (entry.name != "http", entry.name))
+    return {entry.name: entry.load() for entry in in_order}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model-repository PATH [FLAG ...]"
+    add_core_flags(parser)
+    for frontend in _frontends().values():
+        frontend.add_arguments(parser)
+    add_legacy_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    """Returns only if the flags are wrong; otherwise it ends the process itself."""
+    try:
+        settings = core_settings(options)
+        logs.start_logging(log_settings(options))
+    except ServingError as error:
+        _report(error)
+        return 2
+    for warning in (*no_effect_warnings(options), *idle_flag_warnings(settings)):
+        logger.warning("%s", warning)
+    process.raise_open_file_limit()
+    loop = process.new_event_loop()
+    shutdown = process.Shutdown(loop, settings.exit_timeout_secs)
+    try:
+        loop.run_until_complete(_serve(settings, options, shutdown))
+    except (ServingError, OSError) as error:
+        shutdown.fail()
+        _report(error)
+    except Exception:
+        shutdown.fail()
+        logger.exception("the server failed")
+    shutdown.exit()
+
+
+def _report(error: Exception) -> None:
+    """On stderr whatever the log settings are, since that is where a failed command is read."""
+    if logs.get_log_settings()["log_file"]:
+        logger.error("%s", error)
+    print(f"tritoncore serve: {logs.as_text(str(error))}", file=sys.stderr, flush=True)
+
+
+async def _serve(
+    settings: Settings, options: argparse.Namespace, shutdown: process.Shutdown
+) -> None:
+    engine = Engine(settings)
+    # The ports open first and close last: probes are answered during loading and draining.
+    async with AsyncExitStack() as frontends:
+        addresses = {}
+        for name, frontend in _frontends().items():
+            if address := await frontends.enter_async_context(frontend.serve(engine, options)):
+                addresses[name] = address
+        if not addresses.keys() - {"metrics"}:
+            raise invalid("nothing could be served: --allow-http and --allow-grpc are both false")
+        process.settle_garbage_collector()
+
+        starting = asyncio.create_task(_start(engine, addresses))
+        signalled = asyncio.create_task(shutdown.requested.wait())
+        try:
+            await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
+            if starting.done():
+                starting.result()
+            await signalled
+            logger.info("shutting down; a second signal exits at once")
+        except Exception:
+            shutdown.fail()
+            raise
+        finally:
+            starting.cancel()
+            await engine.stop()
+
+
+async def _start(engine: Engine, addresses: Mapping[str, str]) -> None:
+    await engine.start()
+    settings = engine.settings
+    # A model that may be unloaded has to stay within the collector's reach.
+    if settings.model_control_mode == "none" and not settings.unload_idle_secs:
+        process.settle_garbage_collector()
+    models = [
+        (entry["name"], entry.get("version", ""), f"{entry['state']} {entry.get('reason', '')}")
+        for entry in await engine.repository.index()
+        if entry.get("state")
+    ]
+    logger.info(
+        "tritoncore %s is %s\n%s\n\n%s",
+        metadata.version("tritoncore"),
+        "ready" if engine.ready else "up, but not ready",
+        _table([("Model", "Version", "Status"), *models]) if models else "No model is loaded.",
+        _table([("Service", "Address"), *addresses.items()]),
+    )
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[" ".join(cell.split()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,110 @@
+"""Prometheus's text format.
+
+prometheus_client's writer adds `_total` to every counter, and Triton's dashboards need the names
+without it.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Generic, TypeVar
+
+from tritoncore.errors import invalid
+
+_HELP_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n"})
+_LABEL_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
+
+Number = TypeVar("Number", int, float)
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    name: str
+    kind: str
+    description: str
+
+    def sample_names(self) -> set[str]:
+        suffixes = {"histogram": ("_bucket", "_sum", "_count"), "summary": ("_sum", "_count")}
+        return {self.name + suffix for suffix in ("", *suffixes.get(self.kind, ()))}
+
+
+class Histogram(Generic[Number]):
+    """Observations are kept in a unit of the caller's choice, `scale` of which make one shown."""
+
+    __slots__ = ("bounds", "buckets", "counts", "scale", "total")
+
+    def __init__(self, buckets: Sequence[float], scale: int = 1) -> None:
+        self.buckets = tuple(bucket for bucket in buckets if bucket != math.inf)
+        if not all(map(math.isfinite, self.buckets)) or any(a >= b for a, b in pairwise(buckets)):
+            raise invalid(f"a histogram's buckets must be increasing numbers, not {list(buckets)}")
+        self.scale = scale
+        # Whole bounds for whole observations: comparing an int with a float is slower.
+        self.bounds = self.buckets if scale == 1 else [round(b * scale) for b in self.buckets]
+        self.counts = [0] * (len(self.buckets) + 1)
+        self.total: Number = 0
+
+    def observe(self, value: Number) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+def format_labels(labels: Mapping[str, str]) -> str:
+    return ",".join(f'{name}="{text.translate(_LABEL_ESCAPES)}"' for name, text in labels.items())
+
+
+def join_labels(*parts: str) -> str:
+    return ",".join(filter(None, parts))
+
+
+def _format_number(value: float) -> str:
+    if isinstance(value, int):
+        return str(value)
+    if math.isfinite(value):
+        return repr(float(value)).removesuffix(".0")
+    return "NaN" if math.isnan(value) else "+Inf" if value > 0 else "-Inf"
+
+
+class Page:
+    """Takes samples in any order, and writes each family's together. `labels` come formatted."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, list[str]] = {}
+
+    def add(self, family: Family, labels: str, value: float, suffix: str = "") -> None:
+        name = family.name
+        if (lines := self._lines.get(name)) is None:
+            lines = self._lines[name] = [
+                f"# HELP {name} {family.description.translate(_HELP_ESCAPES)}\n",
+                f"# TYPE {name} {family.kind}\n",
+            ]
+        braces = f"{{{labels}}}" if labels else ""
+        lines.append(f"{name}{suffix}{braces} {_format_number(value)}\n")
+
+    def add_histogram(self, family: Family, labels: str, histogram: Histogram[Number]) -> None:
+        # One copy, so that the buckets agree with each other while observations go on.
+        counts = list(accumulate(histogram.counts.copy()))
+        for bucket, count in zip((*histogram.buckets, math.inf), counts, strict=True):
+            self.add(
+                family, join_labels(labels, f'le="{_format_number(bucket)}"'), count, "_bucket"
+            )
+        self.add(family, labels, histogram.total / histogram.scale, "_sum")
+        self.add(family, labels, counts[-1], "_count")
+
+    def add_summary(
+        self,
+        family: Family,
+        labels: str,
+        count: int,
+        total: float,
+        quantiles: Iterable[tuple[float, float]],
+    ) -> None:
+        for quantile, value in quantiles:
+            self.add(family, join_labels(labels, f'quantile="{_format_number(quantile)}"'), value)
+        self.add(family, labels, total, "_sum")
+        self.add(family, labels, count, "_count")
+
+    def encode(self) -> bytes:
+        # A folder's name need not be valid UTF-8, but the page must be.
+        return "".join(map("".join, self._lines.values())).encode(errors="replace")
