@@ -1,0 +1,245 @@
+"""Matches a model's pending requests with its free instances.
+
+The policy decides; this drives it with the lock, the clock and the alarms. A round of matching
+runs when requests have arrived (once per turn of the loop, so that a burst is seen whole), when a
+deadline passes, and on an instance's own thread when it finishes, so a busy instance never waits
+for the loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import TYPE_CHECKING
+
+from tritoncore.errors import Code, ServingError
+from tritoncore.scheduling import options
+from tritoncore.scheduling.alarms import NEVER
+from tritoncore.scheduling.instance import Execution, InstanceRunner
+from tritoncore.scheduling.job import FailureReason, Job
+from tritoncore.scheduling.nesting import ancestors
+from tritoncore.scheduling.ordering import ResponseOrder
+from tritoncore.scheduling.policy import Drop, Policy
+from tritoncore.scheduling.rate_limiter import Claim
+
+if TYPE_CHECKING:
+    from tritoncore.scheduling.model import ServedModel
+
+
+class Dispatcher:
+    """Methods that start with an underscore need the runtime's lock."""
+
+    def __init__(self, model: ServedModel, make_policy: Callable[[Drop], Policy]) -> None:
+        self.instances: list[InstanceRunner] = []
+        self.policy = make_policy(self._drop)
+        self._runtime = model.runtime
+        self._lock = model.runtime.lock
+        self._name = model.name
+        self._stats = model.stats
+        self._free: dict[InstanceRunner, None] = {}
+        self._pending = 0
+        self._staged = 0
+        self._round_is_due = False
+        self._limited = False
+        self._refusal = "it has no instance that takes requests"
+        self.max_unfinished = options.max_unfinished_requests(model.config)
+        self._unfinished: set[Job] = set()
+        config = model.config
+        ordered = (
+            config.dynamic_batching.preserve_ordering
+            or config.sequence_batching.oldest.preserve_ordering
+        )
+        self._order = ResponseOrder() if ordered else None
+
+    def enqueue(self, job: Job) -> None:
+        if self._refusal:
+            raise self._unavailable()
+        with self._lock:
+            try:
+                self.policy.add(job, job.accepted_ns)
+            except ServingError:
+                if not self._round_is_due:
+                    raise
+                # The queue may be full only of requests that a free instance is about to take.
+                self._match(job.accepted_ns)
+                self.policy.add(job, job.accepted_ns)
+            job.pending = True
+            self._pending += 1
+            self._stats.pending += 1
+        if not self._round_is_due:
+            self._round_is_due = True
+            self._runtime.loop.call_soon(self.match)
+
+    def withdraw(self, job: Job) -> None:
+        with self._lock:
+            if job.pending:
+                now = monotonic_ns()
+                self._drop(
+                    job, ServingError("the request was cancelled", Code.CANCELLED), "CANCELED"
+                )
+                self.policy.remove(job, now)
+                self._match(now)
+
+    def match(self) -> None:
+        """Runs a round, on the loop."""
+        self._round_is_due = False
+        with self._lock:
+            self._match(monotonic_ns())
+
+    def finish(self, execution: Execution, jobs: list[Job]) -> None:
+        """`execute` has returned. Called on the thread that ran it."""
+        instance = execution.instance
+        with self._lock:
+            now = monotonic_ns()
+            instance.executions.remove(execution)
+            if instance.claim:
+                self._runtime.limiter.release(instance.claim)
+            if instance.is_up:
+                self._free[instance] = None
+            again = self.policy.finish(jobs, now)
+            for job in again:
+                job.pending = True
+                self._unfinished.discard(job)
+            self._pending += len(again)
+            self._stats.pending += len(again)
+            for job in jobs:
+                if job.rescheduled and job not in again:
+                    job.fail(ServingError("the sequence ended before the request could go on"))
+            self._match(now)
+
+    def note_end(self, job: Job) -> None:
+        """Makes room under `max_unfinished`."""
+        with self._lock:
+            self._unfinished.discard(job)
+            self._match(monotonic_ns())
+
+    def add_instance(self, instance: InstanceRunner) -> None:
+        runtime = self._runtime
+        with self._lock:
+            if runtime.settings.rate_limit != "off":
+                claim = Claim.of(instance.group.rate_limiter, instance.device_id or 0)
+                runtime.limiter.register(claim, instance.name)
+                instance.claim = claim
+                if claim.needs and not self._limited:
+                    self._limited = True
+                    runtime.limited.append(self)
+            self.instances.append(instance)
+            instance.dispatcher = self
+        self.review_instances()
+
+    def remove_instance(self, instance: InstanceRunner) -> None:
+        with self._lock:
+            self.instances.remove(instance)
+            instance.is_up = False
+            if instance.claim:
+                self._runtime.limiter.unregister(instance.claim)
+        self.review_instances()
+
+    def review_instances(self) -> None:
+        """Takes in a change of the instances or their health. Any thread may call it."""
+        with self._lock:
+            now = monotonic_ns()
+            up = [each for each in self.instances if each.is_up]
+            self._free = {each: None for each in up if len(each.executions) < each.concurrency}
+            self.policy.set_instances(up, now)
+            if any(not each.is_dead for each in self.instances):
+                self._refusal = ""
+            else:
+                reasons = dict.fromkeys(each.reason for each in self.instances)
+                self._refusal = "; ".join(reasons) or "it has been unloaded"
+                # Last first, so that removing one drops none of the others.
+                for job in reversed(list(self.policy)):
+                    self._drop(job, self._unavailable(), "OTHER")
+                    self.policy.remove(job, now)
+            self._match(now)
+
+    def close(self) -> None:
+        for instance in list(self.instances):
+            self.remove_instance(instance)
+        with self._lock:
+            if self._limited:
+                self._limited = False
+                self._runtime.limited.remove(self)
+        self._runtime.alarms.clear(self.match)
+
+    def _unavailable(self) -> ServingError:
+        return ServingError(f"model '{self._name}' cannot run: {self._refusal}", Code.UNAVAILABLE)
+
+    def _drop(self, job: Job, error: ServingError, reason: FailureReason) -> None:
+        job.pending = False
+        self._pending -= 1
+        self._stats.pending -= 1
+        job.refuse(error, reason)
+
+    def _match(self, now: int) -> None:
+        if self._limited:
+            self._match_under_limits(now)
+            return
+        self.policy.advance(now)
+        while self._pending and self._free:
+            for instance in self._free:
+                if jobs := self._peek(instance, now):
+                    break
+                if not self.policy.binds_instances and not instance.retiring:
+                    break
+            if not jobs:
+                break
+            self._start(instance, jobs, now)
+        self._settle(now)
+
+    def _match_under_limits(self, now: int) -> None:
+        """Resources are shared, so this round is for all the models that need any."""
+        rivals = self._runtime.limited
+        for rival in rivals:
+            rival.policy.advance(now)
+        offers: dict[Claim, tuple[Dispatcher, InstanceRunner, list[Job]]] = {}
+
+        def is_nested(claim: Claim) -> bool:
+            return any(job.parents and ancestors(job.parents) for job in offers[claim][0].policy)
+
+        while True:
+            offers = {
+                instance.claim: (rival, instance, jobs)
+                for rival in rivals
+                if rival._pending
+                for instance in rival._free
+                if instance.claim and (jobs := rival._peek(instance, now))
+            }
+            granted = self._runtime.limiter.grant(offers, is_nested)
+            if granted is None:
+                break
+            rival, instance, jobs = offers[granted]
+            rival._start(instance, jobs, now)
+        for rival in rivals:
+            rival._settle(now)
+
+    def _peek(self, instance: InstanceRunner, now: int) -> list[Job]:
+        if instance.retiring and not self.policy.binds_instances:
+            return []
+        jobs = self.policy.peek(instance, now)
+        if self.max_unfinished:
+            return jobs[: self.max_unfinished - len(self._unfinished)]
+        return jobs
+
+    def _start(self, instance: InstanceRunner, jobs: list[Job], now: int) -> None:
+        batch = self.policy.start(instance, jobs)
+        self._pending -= len(jobs)
+        self._stats.pending -= len(jobs)
+        if self.max_unfinished:
+            self._unfinished.update(jobs)
+        if self._order:
+            for job in jobs:
+                self._order.enter(job)
+        instance.run(batch, now)
+        # To the back of the line, so that work spreads over the instances.
+        del self._free[instance]
+        if len(instance.executions) < instance.concurrency:
+            self._free[instance] = None
+
+    def _settle(self, now: int) -> None:
+        deadline = self.policy.settle(now)
+        if deadline < NEVER:
+            self._runtime.alarms.set(self.match, deadline)
+        if self.policy.staged != self._staged:
+            self._stats.staged += self.policy.staged - self._staged
+            self._staged = self.policy.staged

@@ -1,0 +1,127 @@
+"""Which steps of an ensemble a request needs, and how to call one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tritoncore.config.schema import ModelConfig
+from tritoncore.errors import ServingError
+from tritoncore.messages import InferRequest, OnResponse, Window
+from tritoncore.scheduling.job import Job
+from tritoncore.tensors import Tensor
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Step:
+    """`inputs` and `outputs` map the model's tensor names to the ensemble's."""
+
+    number: int
+    model: str
+    version: str
+    namespace: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    reads: frozenset[str]
+    shared: frozenset[str]
+    """Those of `reads` that something else reads too."""
+    gives_result: bool
+
+    def call(
+        self,
+        job: Job,
+        values: Mapping[str, Tensor | None],
+        on_response: OnResponse,
+        window: Window | None,
+    ) -> Job:
+        """A value is None where an optional input, or a step's output, was left out."""
+        inputs: dict[str, Tensor] = {}
+        for name, source in self.inputs.items():
+            tensor = values[source]
+            if tensor is None:
+                continue
+            if source in self.shared and isinstance(tensor, np.ndarray):
+                tensor = tensor.view()
+                tensor.flags.writeable = False
+            inputs[name] = tensor
+        request = InferRequest(
+            self.model,
+            inputs,
+            self.version,
+            job.id,
+            tuple(self.outputs),
+            job.parameters,
+            job.priority,
+            job.timeout_us,
+            job.sequence_id,
+            job.sequence_start,
+            job.sequence_end,
+            job.device_outputs or not self.gives_result,
+        )
+        ensemble = job.model
+        try:
+            model = ensemble.runtime.route(
+                self.model,
+                self.version,
+                0 if job.sequence_start else job.sequence_id,
+                self.namespace or ensemble.namespace,
+            )
+            return model.accept(request, on_response, window, (job,))
+        except ServingError as error:
+            sources = ", ".join(
+                f"'{name}' from '{source}'" + (" (absent)" if name not in inputs else "")
+                for name, source in self.inputs.items()
+            )
+            detailed = ServingError(f"{error.message}; the step takes {sources}", error.code)
+            raise self.blame(job, detailed) from None
+
+    def blame(self, job: Job, error: ServingError) -> ServingError:
+        where = f"in ensemble '{job.model.name}', step {self.number} (model '{self.model}')"
+        return ServingError(f"{where}: {error.message}", error.code)
+
+
+class Plan:
+    """The steps that lead to some of an ensemble's outputs."""
+
+    def __init__(self, config: ModelConfig, wanted: Sequence[str]) -> None:
+        configured = list(config.ensemble_scheduling.step)
+        needed = set(wanted)
+        chosen: set[int] = set()
+        while more := [
+            index
+            for index, step in enumerate(configured)
+            if index not in chosen
+            and (not step.output_map or not needed.isdisjoint(step.output_map.values()))
+        ]:
+            chosen.update(more)
+            needed.update(name for index in more for name in configured[index].input_map.values())
+
+        uses = [*wanted, *(name for i in chosen for name in configured[i].input_map.values())]
+        self.inputs = [each.name for each in config.input]
+        self.steps: list[Step] = []
+        for index in sorted(chosen):
+            step = configured[index]
+            reads = frozenset(step.input_map.values())
+            outputs = {name: target for name, target in step.output_map.items() if target in needed}
+            self.steps.append(
+                Step(
+                    number=index + 1,
+                    model=step.model_name,
+                    version=str(step.model_version) if step.model_version >= 0 else "",
+                    namespace=step.model_namespace,
+                    inputs=dict(step.input_map),
+                    outputs=outputs,
+                    reads=reads,
+                    shared=frozenset(name for name in reads if uses.count(name) > 1),
+                    gives_result=not set(wanted).isdisjoint(outputs.values()),
+                )
+            )
+        self.first = [step for step in self.steps if step.reads.issubset(self.inputs)]
+        self.followers = {
+            step: [
+                other for other in self.steps if not other.reads.isdisjoint(step.outputs.values())
+            ]
+            for step in self.steps
+        }

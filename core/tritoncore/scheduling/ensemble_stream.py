@@ -1,0 +1,175 @@
+"""One request through an ensemble that has a decoupled step.
+
+A tensor is either made once, and then serves every call of the steps that read it, or is a stream.
+A step with several streams among its inputs takes them pairwise, in order.
+
+A decoupled step's response counts as read only when all that was made from it has been: each
+value carries a lease on the responses that it came from. So the client's pace reaches the first
+producer, and the queues between steps stay within the window.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from tritoncore.errors import ServingError
+from tritoncore.messages import InferResponse, Parameters, Window
+from tritoncore.scheduling.ensemble_plan import Plan, Step
+from tritoncore.scheduling.job import Job
+from tritoncore.tensors import Tensor
+
+
+class _Lease:
+    """Starts with one holder, and calls back when the last has let go."""
+
+    __slots__ = ("_on_free", "holders")
+
+    def __init__(self, on_free: Callable[[], None]) -> None:
+        self.holders = 1
+        self._on_free = on_free
+
+    def release(self) -> None:
+        self.holders -= 1
+        if not self.holders:
+            self._on_free()
+
+
+def _release_all(leases: Iterable[_Lease]) -> None:
+    for lease in leases:
+        lease.release()
+
+
+class _Value(NamedTuple):
+    tensor: Tensor | None
+    parameters: Parameters | None = None
+    lease: _Lease | None = None
+    """None for a tensor that is made once."""
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    lease: _Lease | None
+    job: Job | None = None
+    answer: InferResponse | None = None
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    """A step, or with `step` None, the ensemble's own outputs."""
+
+    step: Step | None
+    ports: dict[str, deque[_Value]]
+    calls: deque[_Call] = field(default_factory=deque)
+    exhausted: bool = False
+    """It will not be called again."""
+    closed: bool = False
+
+
+class StreamingRun:
+    def __init__(self, job: Job, plan: Plan, window: Window) -> None:
+        self._job = job
+        self._window = window
+        self._inputs = plan.inputs
+        self._nodes = [_Node(step, {name: deque() for name in step.reads}) for step in plan.steps]
+        self._nodes.append(_Node(None, {name: deque() for name in job.wanted}))
+        self._ended_tensors = set(plan.inputs)
+
+    def start(self) -> None:
+        for name in self._inputs:
+            self._publish(name, _Value(self._job.inputs.get(name)))
+        self._advance()
+
+    def _publish(self, name: str, value: _Value, to_steps: bool = True) -> None:
+        for node in self._nodes:
+            if name in node.ports and not node.exhausted and (to_steps or node.step is None):
+                node.ports[name].append(value)
+                if value.lease:
+                    value.lease.holders += 1
+
+    def _advance(self) -> None:
+        job = self._job
+        try:
+            while not job.cancelled and any([self._advance_node(node) for node in self._nodes]):  # noqa: C419
+                pass
+        except ServingError as error:
+            job.fail_with_children(error)
+        if job.cancelled or not any(node.calls for node in self._nodes):
+            job.respond()
+
+    def _advance_node(self, node: _Node) -> bool:
+        """Returns whether the node has just closed, which may exhaust others."""
+        while not node.exhausted and all(node.ports.values()):
+            self._fire(node)
+        if any(not port and name in self._ended_tensors for name, port in node.ports.items()):
+            node.exhausted = True
+            for port in node.ports.values():
+                _release_all(value.lease for value in port if value.lease)
+                port.clear()
+        if node.closed or node.calls or not node.exhausted or node.step is None:
+            return False
+        node.closed = True
+        self._ended_tensors.update(node.step.outputs.values())
+        return True
+
+    def _fire(self, node: _Node) -> None:
+        values = {
+            name: port.popleft() if port[0].lease else port[0] for name, port in node.ports.items()
+        }
+        leases = [value.lease for value in values.values() if value.lease]
+        node.exhausted = not leases
+        tensors = {name: value.tensor for name, value in values.items()}
+        if node.step:
+            call = _Call(_Lease(partial(_release_all, leases)) if leases else None)
+            on_response = partial(self._on_response, node, node.step, call)
+            call.job = node.step.call(self._job, tensors, on_response, self._window)
+            node.calls.append(call)
+            return
+        outputs = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        parameters = {k: v for each in values.values() for k, v in (each.parameters or {}).items()}
+        self._job.send_nowait(
+            self._job.model.signature.mend_outputs(outputs),
+            parameters or None,
+            partial(_release_all, leases),
+        )
+
+    def _on_response(self, node: _Node, step: Step, call: _Call, response: InferResponse) -> None:
+        job = self._job
+        if job.finished_ns:
+            return
+        if response.error:
+            job.fail_with_children(step.blame(job, response.error))
+            return
+        if call.job and call.job.flow:
+            lease = _Lease(call.job.mark_read if not response.final else lambda: None)
+            if not step.outputs.keys().isdisjoint(response.outputs):
+                self._spread(step, response, lease, streamed=True)
+            lease.release()
+            if response.final:
+                node.calls.remove(call)
+                self._conclude(call)
+        else:
+            # With several instances, answers may come back out of order.
+            call.answer = response
+            while node.calls and (answer := node.calls[0].answer):
+                first = node.calls.popleft()
+                self._spread(step, answer, first.lease, streamed=False)
+                self._conclude(first)
+        self._advance()
+
+    def _spread(
+        self, step: Step, response: InferResponse, lease: _Lease | None, streamed: bool
+    ) -> None:
+        for name, target in step.outputs.items():
+            tensor = response.outputs.get(name)
+            # A streamed response that lacks a tensor does not call the steps that read it.
+            to_steps = tensor is not None or not streamed
+            self._publish(target, _Value(tensor, response.parameters, lease), to_steps)
+
+    @staticmethod
+    def _conclude(call: _Call) -> None:
+        if call.lease:
+            call.lease.release()

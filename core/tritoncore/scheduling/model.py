@@ -1,0 +1,362 @@
+"""One loaded copy of one version of a model: the door that its requests come through."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from time import monotonic, monotonic_ns
+from typing import Any
+
+from tritoncore.backend.hooks import BatchRule
+from tritoncore.backend.layout import BatchLayout
+from tritoncore.config.schema import ModelConfig
+from tritoncore.errors import Code, ServingError
+from tritoncore.messages import InferRequest, InferResponse, OnResponse, Window
+from tritoncore.scheduling import options
+from tritoncore.scheduling.batcher import DynamicBatcher
+from tritoncore.scheduling.dispatcher import Dispatcher
+from tritoncore.scheduling.ensemble import Ensemble
+from tritoncore.scheduling.instance import InstanceRunner
+from tritoncore.scheduling.job import FailureReason, Job
+from tritoncore.scheduling.nesting import refuse_deadlock
+from tritoncore.scheduling.policy import Drop, Policy
+from tritoncore.scheduling.runtime import Runtime
+from tritoncore.scheduling.sequence_inputs import SequenceInputs
+from tritoncore.scheduling.sequences import SequenceBatcher
+from tritoncore.scheduling.signature import Signature
+from tritoncore.tensors import Array
+
+logger = logging.getLogger(__name__)
+
+
+async def wait_until(condition: Callable[[], object], timeout: float) -> bool:
+    """Polls, so that requests pay nothing for the rare times when someone waits on them."""
+    deadline = monotonic() + timeout
+    while not condition():
+        if monotonic() >= deadline:
+            return False
+        await asyncio.sleep(0.005)
+    return True
+
+
+class ServedModel:
+    """For the loop only."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        name: str,
+        version: int,
+        config: ModelConfig,
+        *,
+        labels: Mapping[str, list[str]] | None = None,
+        namespace: str = "",
+        batch_rule: BatchRule | None = None,
+        initial_state: Mapping[str, Array] | None = None,
+    ) -> None:
+        self.runtime = runtime
+        self.mailbox = runtime.mailbox
+        self.name = name
+        self.version = str(version)
+        self.config = config
+        self.namespace = namespace
+        self.decoupled = config.model_transaction_policy.decoupled
+        self.signature = Signature(name, config)
+        self.layout = BatchLayout(config)
+        self._labels = dict(labels or {})
+        self._cached = self._uses_cache()
+        self._jobs: set[Job] = set()
+        self._last_end_ns = monotonic_ns()
+        self._drained = False
+
+        def make_policy(drop: Drop) -> Policy:
+            rule = batch_rule and self._guarded(batch_rule)
+            if config.HasField("sequence_batching"):
+                inputs = SequenceInputs(config, initial_state or {})
+                return SequenceBatcher(config, drop, inputs, rule)
+            return DynamicBatcher(
+                config, drop, options.staged_batches(config, runtime.settings), rule
+            )
+
+        self.stats = runtime.metrics.acquire(name, self.version, config, namespace)
+        self.stats.idle_sources.append(self._idle_times)
+        self._dispatcher: Dispatcher | None = None
+        self.scheduler: Dispatcher | Ensemble
+        if config.HasField("ensemble_scheduling"):
+            self.scheduler = Ensemble(config, runtime.settings.stream_window)
+        else:
+            self.scheduler = self._dispatcher = Dispatcher(self, make_policy)
+
+    def accept(
+        self,
+        request: InferRequest,
+        on_response: OnResponse,
+        window: Window | None = None,
+        parents: Sequence[Job] = (),
+    ) -> Job:
+        """Validates and schedules a request, or counts its refusal and raises."""
+        runtime = self.runtime
+        reason: FailureReason = "OTHER"
+        try:
+            job = self._make_job(request, on_response, window, parents)
+            reason = "REJECTED"
+            if parents:
+                self._check_nested(parents)
+                runtime.held_bytes += job.nbytes
+            else:
+                runtime.hold_bytes(job.nbytes)
+        except ServingError:
+            self.stats.record_failure(reason, 0)
+            raise
+        if runtime.tracer.active:
+            parent = parents[0].trace if parents else None
+            job.trace = runtime.tracer.start(self.name, self.version, request, parent)
+        try:
+            if self._cached:
+                runtime.cache.serve(job, self.scheduler.enqueue)
+            else:
+                self.scheduler.enqueue(job)
+        except ServingError as error:
+            runtime.held_bytes -= job.nbytes
+            self.stats.record_failure(reason if error.code is Code.UNAVAILABLE else "OTHER", 0)
+            raise
+        if parents:
+            job.join(parents)
+        self._jobs.add(job)
+        self.stats.open += 1
+        return job
+
+    def _make_job(
+        self,
+        request: InferRequest,
+        on_response: OnResponse,
+        window: Window | None,
+        parents: Sequence[Job],
+    ) -> Job:
+        if self.decoupled and window is None:
+            raise ServingError(
+                f"model '{self.name}' is decoupled, so it must be called as a stream: "
+                f"ModelStreamInfer over gRPC, /v2/models/{self.name}/generate_stream over HTTP, "
+                "or exec(decoupled=True) from a Python model",
+                Code.UNSUPPORTED,
+            )
+        signature = self.signature
+        is_step = bool(parents) and parents[0].model._dispatcher is None
+        rows = signature.check_inputs(request.inputs, is_step)
+        wanted = request.outputs
+        outputs = signature.check_outputs(wanted) if wanted else signature.output_names
+        job = Job(self, request, outputs, rows, on_response)
+        if signature.varies:
+            job.batching_key = signature.batching_key(job.inputs)
+        if self.decoupled and window:
+            # A step's reader is as slow as the later steps; the ensemble's own reader is watched.
+            timeout = 0 if is_step else self.runtime.settings.stalled_reader_timeout_secs
+            job.open_stream(window, timeout)
+        return job
+
+    def _check_nested(self, parents: Sequence[Job]) -> None:
+        if parents[0].cancelled and all(parent.cancelled for parent in parents):
+            raise ServingError("the request that made this call was cancelled", Code.CANCELLED)
+        refuse_deadlock(self.name, self.instances, parents, self.runtime.limiter)
+
+    def settle(self, job: Job, succeeded: bool) -> None:
+        """Accounts for a job that has ended."""
+        self._jobs.remove(job)
+        self._last_end_ns = job.ended_ns
+        self.runtime.held_bytes -= job.nbytes
+        stats = self.stats
+        stats.open -= 1
+        if succeeded:
+            stats.record_success(job)
+        else:
+            stats.record_failure(job.failure_reason, job.ended_ns - job.accepted_ns)
+        if self._dispatcher is None:
+            if succeeded and not job.cache_hit:
+                stats.record_execution(job.rows, 0, job.finished_ns - job.started_ns, 0, "")
+        elif self._dispatcher.max_unfinished:
+            self._dispatcher.note_end(job)
+
+    def record_execution(self, record: tuple[int, int, int, int, str]) -> None:
+        self.stats.record_execution(*record)
+
+    @property
+    def instances(self) -> list[InstanceRunner]:
+        return self._dispatcher.instances if self._dispatcher else []
+
+    @property
+    def unready_reason(self) -> str:
+        if self._dispatcher is None:
+            return next(
+                filter(None, map(self._step_problem, self.config.ensemble_scheduling.step)), ""
+            )
+        if any(instance.is_up for instance in self.instances):
+            return ""
+        return "; ".join(dict.fromkeys(instance.reason for instance in self.instances))
+
+    @property
+    def ready(self) -> bool:
+        return not self.unready_reason
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has requests, or sequences that may bring more."""
+        return bool(self._jobs or (self._dispatcher and self._dispatcher.policy.has_sequences()))
+
+    @property
+    def idle_secs(self) -> float:
+        return 0 if self.is_busy else (monotonic_ns() - self._last_end_ns) / 1e9
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        """By output. An ensemble's outputs without labels take those of the steps that make them."""
+        inherited = {}
+        for step in self.config.ensemble_scheduling.step:
+            with suppress(ServingError):
+                given = self._step_model(step).labels
+                inherited |= {
+                    to: given[name] for name, to in step.output_map.items() if name in given
+                }
+        return inherited | self._labels
+
+    def metadata(self) -> dict[str, Any]:
+        platform = self.config.platform or self.config.backend
+        return {"name": self.name, "platform": platform, **self.signature.describe()}
+
+    def continues(self, sequence_id: int | str) -> bool:
+        """Whether the sequence is open here, or for an ensemble at one of its steps."""
+        if self._dispatcher:
+            with self.runtime.lock:
+                return self._dispatcher.policy.continues(sequence_id)
+        for step in self.config.ensemble_scheduling.step:
+            with suppress(ServingError):
+                if self._step_model(step, sequence_id).continues(sequence_id):
+                    return True
+        return False
+
+    def add_instance(self, instance: InstanceRunner) -> None:
+        assert self._dispatcher
+        self._dispatcher.add_instance(instance)
+        if timeout := options.execute_timeout(self.config, self.runtime.settings):
+            instance.watch(timeout)
+
+    async def remove_instance(self, instance: InstanceRunner, timeout: float) -> None:
+        dispatcher = self._dispatcher
+        assert dispatcher
+        instance.retiring = True
+
+        def held() -> list[Job]:
+            return [j for j in self._jobs if j.execution and j.execution.instance is instance]
+
+        await wait_until(
+            lambda: (
+                not (instance.executions or dispatcher.policy.has_sequences(instance) or held())
+            ),
+            timeout,
+        )
+        dispatcher.remove_instance(instance)
+        self._abandon(held(), f"instance '{instance.name}' was removed")
+
+    async def warm_up(self, instance: InstanceRunner, requests: list[InferRequest]) -> None:
+        errors: list[ServingError] = []
+        ended = asyncio.Semaphore(0)
+
+        def make_job(request: InferRequest) -> Job:
+            def on_response(response: InferResponse) -> None:
+                errors.extend(filter(None, [response.error]))
+                if response.final:
+                    ended.release()
+                else:
+                    job.mark_read()
+
+            shapes = [tensor.shape for tensor in request.inputs.values()]
+            rows = shapes[0][0] if self.config.max_batch_size and shapes else 1
+            job = Job(self, request, self.signature.output_names, rows, on_response)
+            job.counted = False
+            if self.decoupled:
+                job.open_stream(self.runtime.settings.stream_window, 0)
+            return job
+
+        jobs = [make_job(request) for request in requests]
+        with self.runtime.lock:
+            instance.run(jobs, monotonic_ns())
+        while instance.executions:
+            await asyncio.sleep(0.001)
+        for job in jobs:
+            if job.rescheduled:  # One pass is warm-up enough.
+                job.respond()
+            await ended.acquire()
+        if errors:
+            raise errors[0]
+
+    async def drain(self, timeout: float) -> None:
+        if self._drained:
+            return
+        self._drained = True
+        runtime = self.runtime
+        runtime.draining.append(self)
+        try:
+            await wait_until(lambda: not self.is_busy, timeout)
+            # Responses go out just before `execute` returns.
+            await wait_until(lambda: self._jobs or not any(i.executions for i in self.instances), 1)
+        finally:
+            runtime.draining.remove(self)
+            if self._dispatcher:
+                self._dispatcher.close()
+            self.abandon_requests(f"model '{self.name}' was unloaded")
+            runtime.cache.forget(self)
+            self.stats.idle_sources.remove(self._idle_times)
+            runtime.metrics.release(self.stats)
+
+    def abandon_requests(self, why: str) -> None:
+        self._abandon(list(self._jobs), why)
+
+    def _abandon(self, jobs: list[Job], why: str) -> None:
+        if jobs:
+            logger.warning("%d requests did not finish before %s", len(jobs), why)
+        for job in jobs:
+            job.abandon(ServingError(f"{why} before the request finished", Code.UNAVAILABLE))
+
+    def _step_model(self, step: Any, sequence_id: int | str = 0) -> ServedModel:
+        version = str(step.model_version) if step.model_version >= 0 else ""
+        namespace = step.model_namespace or self.namespace
+        return self.runtime.route(step.model_name, version, sequence_id, namespace)
+
+    def _step_problem(self, step: Any) -> str:
+        try:
+            reason = self._step_model(step).unready_reason
+        except ServingError as error:
+            reason = error.message
+        return reason and f"its step '{step.model_name}' is not ready: {reason}"
+
+    def _uses_cache(self) -> bool:
+        if not self.config.response_cache.enable:
+            return False
+        if not self.runtime.cache.limit:
+            problem = "the server has no cache (--cache-config=local,size=BYTES)"
+        elif self.decoupled or self.config.HasField("sequence_batching"):
+            problem = "decoupled and stateful models cannot be cached"
+        else:
+            return True
+        logger.warning("response_cache has no effect on model '%s': %s", self.name, problem)
+        return False
+
+    def _guarded(self, rule: BatchRule) -> BatchRule:
+        """A rule that raises must not stop the queue."""
+        reported = False
+
+        def guarded(batch: Sequence[Any], request: Any) -> bool:
+            nonlocal reported
+            try:
+                return rule(batch, request)
+            except Exception:
+                if not reported:
+                    reported = True
+                    logger.exception("The batch rule of model '%s' failed", self.name)
+                return False
+
+        return guarded
+
+    def _idle_times(self) -> dict[str, tuple[int, int]]:
+        return {instance.name: instance.idle_times() for instance in self.instances}

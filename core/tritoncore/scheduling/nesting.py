@@ -1,0 +1,51 @@
+"""Refuses a nested request that could only wait for its own callers."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tritoncore.errors import ServingError
+from tritoncore.scheduling.instance import Execution, InstanceRunner
+from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.rate_limiter import RateLimiter, Resource
+
+
+def ancestors(parents: Sequence[Job]) -> set[Execution]:
+    """The executions, still running, on whose behalf a request with these parents is made."""
+    found: set[Execution | None] = set()
+    generation = set(parents)
+    while generation:
+        found.update([job.execution for job in generation])
+        generation = {parent for job in generation for parent in job.parents}
+    return {execution for execution in found if execution and execution.batch is not None}
+
+
+def refuse_deadlock(
+    model: str, instances: Sequence[InstanceRunner], parents: Sequence[Job], limiter: RateLimiter
+) -> None:
+    holders = [execution.instance for execution in ancestors(parents)]
+    if not holders or not instances:
+        return
+    lacking = "every instance of it"
+    for instance in instances:
+        if instance.is_dead or holders.count(instance) >= instance.concurrency:
+            continue
+        if not (instance.claim and instance.claim.needs):
+            return
+        held: Counter[Resource] = Counter()
+        for holder in holders:
+            held.update(holder.claim.needs if holder.claim else ())
+        if limiter.fits(instance.claim, held):
+            return
+        names = sorted({key[0] for key in instance.claim.needs if held[key]})
+        lacking = f"the rate limiter resource that it needs ({', '.join(names)})"
+    if all(instance.is_dead for instance in instances):
+        return
+
+    chain = [model]
+    while parents:
+        chain.append(parents[0].model.name)
+        parents = parents[0].parents
+    raise ServingError(
+        f"the call to model '{model}' would deadlock, because its own callers hold {lacking}: "
+        + " -> ".join(reversed(chain))
+    )

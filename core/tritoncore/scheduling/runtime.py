@@ -1,0 +1,79 @@
+"""What the schedulers of all models share."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from threading import Lock
+from typing import TYPE_CHECKING
+
+from tritoncore.errors import Code, ServingError
+from tritoncore.metrics import Metrics
+from tritoncore.metrics.tracing import Tracer
+from tritoncore.scheduling.alarms import Alarms
+from tritoncore.scheduling.cache import ResponseCache
+from tritoncore.scheduling.mailbox import Mailbox
+from tritoncore.scheduling.rate_limiter import RateLimiter
+from tritoncore.settings import Settings
+
+if TYPE_CHECKING:
+    from tritoncore.scheduling.dispatcher import Dispatcher
+    from tritoncore.scheduling.model import ServedModel
+
+logger = logging.getLogger(__name__)
+
+
+class Runtime:
+    def __init__(
+        self,
+        settings: Settings,
+        metrics: Metrics,
+        tracer: Tracer,
+        find: Callable[[str, str, str | None], ServedModel],
+    ) -> None:
+        """`find` gives the model that is routed to, by name, version and caller's namespace."""
+        self.settings = settings
+        self.metrics = metrics
+        self.tracer = tracer
+        self.find = find
+        self.loop = asyncio.get_running_loop()
+        self.mailbox = Mailbox(self.loop)
+        self.alarms = Alarms(self.loop)
+        self.cache = ResponseCache(settings.response_cache_bytes)
+        # One lock for every queue, so that claiming a batch and its resources is a single step.
+        # It is held for microseconds, and never around a callback or a backend's code.
+        self.lock = Lock()
+        self.limiter = RateLimiter(settings.rate_limit_resource)
+        self.limited: list[Dispatcher] = []
+        self.draining: list[ServedModel] = []
+        self.held_bytes = 0
+        self.fatal_reason = ""
+
+    def hold_bytes(self, count: int) -> None:
+        limit = self.settings.max_held_bytes
+        if self.held_bytes + count > limit:
+            raise ServingError(
+                f"the server holds {self.held_bytes} bytes of requests, and {count} more would "
+                f"pass its limit of {limit} (--max-held-bytes)",
+                Code.TOO_LARGE if count > limit else Code.UNAVAILABLE,
+            )
+        self.held_bytes += count
+
+    def report_fatal(self, reason: str) -> None:
+        logger.error("The server is no longer live and must be restarted: %s", reason)
+        self.fatal_reason = reason
+
+    def route(
+        self, name: str, version: str, sequence_id: int | str, namespace: str | None
+    ) -> ServedModel:
+        """`sequence_id` names a sequence to continue; it stays with the copy that began it."""
+        if sequence_id:
+            for model in self.draining:
+                if (
+                    model.name == name
+                    and version in ("", model.version)
+                    and model.continues(sequence_id)
+                ):
+                    return model
+        return self.find(name, version, namespace)

@@ -1,0 +1,215 @@
+"""A model's inputs and outputs: what a request must look like, and `reshape` both ways."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tritoncore.config.schema import ModelConfig, ModelInput, ModelOutput
+from tritoncore.errors import ServingError, invalid
+from tritoncore.scheduling.options import any_rank_tensors
+from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, DType, Tensor, on_host
+
+Shape = tuple[int, ...]
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names) or "none"
+
+
+def _matches(shape: Shape, pattern: Shape) -> bool:
+    return len(shape) == len(pattern) and all(
+        wanted in (-1, size) for size, wanted in zip(shape, pattern, strict=True)
+    )
+
+
+def _translate(shape: Shape, source: Shape, target: Shape) -> Shape:
+    """Carries the variable dimensions of `shape`, which matches `source`, into `target`."""
+    variable = (size for size, wanted in zip(shape, source, strict=True) if wanted == -1)
+    return tuple(next(variable, -1) if size == -1 else size for size in target)
+
+
+@dataclass(frozen=True, slots=True)
+class _Port:
+    """One input or output. Its shapes start with -1 if it has a batch axis."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    """As clients see it."""
+    inner_shape: Shape | None
+    """As the model sees it, if it is reshaped."""
+    dims: Shape
+    batched: bool
+    any_rank: bool
+
+    @classmethod
+    def of(cls, tensor: ModelInput | ModelOutput, config: ModelConfig) -> "_Port":
+        batched = config.max_batch_size > 0 and not tensor.is_shape_tensor
+        axis = (-1,) if batched else ()
+        return cls(
+            name=tensor.name,
+            dtype=CONFIG_DTYPES[tensor.data_type],
+            shape=(*axis, *tensor.dims),
+            inner_shape=(*axis, *tensor.reshape.shape) if tensor.HasField("reshape") else None,
+            dims=tuple(tensor.dims),
+            batched=batched,
+            any_rank=tensor.name in any_rank_tensors(config),
+        )
+
+    def fits(self, shape: Shape) -> bool:
+        return len(shape) >= self.batched if self.any_rank else _matches(shape, self.shape)
+
+    def with_batch_axis_mended(self, tensor: Tensor) -> Tensor:
+        """Adds or drops a leading axis of 1, as between models that do and do not batch."""
+        shape = tensor.shape
+        if self.batched and self.fits((1, *shape)):
+            return tensor.reshape((1, *shape))
+        if not self.batched and shape[:1] == (1,) and self.fits(shape[1:]):
+            return tensor.reshape(shape[1:])
+        return tensor
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "datatype": DATATYPES[self.dtype], "shape": list(self.shape)}
+
+
+class Signature:
+    def __init__(self, name: str, config: ModelConfig) -> None:
+        self._model = name
+        self._max_rows = config.max_batch_size
+        self._inputs = {each.name: _Port.of(each, config) for each in config.input}
+        self._outputs = {each.name: _Port.of(each, config) for each in config.output}
+        self._required = frozenset(each.name for each in config.input if not each.optional)
+        self._ragged = frozenset(each.name for each in config.input if each.allow_ragged_batch)
+        self._reshaped_inputs = [p for p in self._inputs.values() if p.inner_shape is not None]
+        self.output_names = tuple(self._outputs)
+        # Whether two valid requests can be unfit to share a batch.
+        self.varies = self._max_rows > 1 and any(
+            -1 in each.dims or each.optional or each.is_shape_tensor for each in config.input
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "inputs": [port.describe() for port in self._inputs.values()],
+            "outputs": [port.describe() for port in self._outputs.values()],
+        }
+
+    def check_inputs(self, inputs: dict[str, Tensor], from_ensemble: bool) -> int:
+        """Validates the inputs, reshapes them in place for the model, and returns the rows."""
+        rows, first = -1, ""
+        for name, tensor in inputs.items():
+            port = self._inputs.get(name)
+            if port is None:
+                raise invalid(
+                    f"model '{self._model}' has no input '{name}'; "
+                    f"its inputs are {_listed(self._inputs)}"
+                )
+            if tensor.dtype != port.dtype:
+                raise invalid(
+                    f"input '{name}' is {DATATYPES.get(tensor.dtype, tensor.dtype)}, "
+                    f"but model '{self._model}' expects {DATATYPES[port.dtype]}"
+                )
+            shape = tensor.shape
+            if not (shape and shape[port.batched :] == port.dims) and not port.fits(shape):
+                inputs[name] = tensor = self._refit(port, tensor, from_ensemble)
+                shape = tensor.shape
+            if port.batched and shape[0] != rows:
+                if rows >= 0:
+                    raise invalid(
+                        f"input '{name}' has batch size {shape[0]}, but input '{first}' has "
+                        f"{rows}; all inputs of model '{self._model}' must have the same"
+                    )
+                rows, first = shape[0], name
+        if len(inputs) != len(self._inputs) and not self._required <= inputs.keys():
+            missing = _listed(sorted(self._required - inputs.keys()))
+            raise invalid(f"model '{self._model}' needs the input {missing}, which was not given")
+        if rows > self._max_rows:
+            raise invalid(
+                f"input '{first}' has batch size {rows}, but model '{self._model}' takes at most "
+                f"{self._max_rows} (max_batch_size in its config)"
+            )
+        for port in self._reshaped_inputs:
+            if port.name in inputs and port.inner_shape is not None:
+                tensor = inputs[port.name]
+                inputs[port.name] = tensor.reshape(
+                    _translate(tensor.shape, port.shape, port.inner_shape)
+                )
+        return 1 if rows < 0 else rows
+
+    def _refit(self, port: _Port, tensor: Tensor, from_ensemble: bool) -> Tensor:
+        shape = tensor.shape
+        if shape == port.inner_shape == ():
+            return tensor.reshape(port.shape)
+        mended = port.with_batch_axis_mended(tensor)
+        if from_ensemble and mended is not tensor:
+            return mended
+        message = (
+            f"input '{port.name}' has the shape {list(shape)}, "
+            f"but model '{self._model}' expects {list(port.shape)}"
+        )
+        if port.batched and mended is not tensor:
+            message += f"; the batch axis seems to be missing: send {list(mended.shape)}"
+        elif not port.batched and shape and port.fits(shape[1:]):
+            message += "; it takes no batch axis, since its max_batch_size is 0"
+        raise invalid(message)
+
+    def check_outputs(self, requested: Sequence[str]) -> tuple[str, ...]:
+        for name in requested:
+            if name not in self._outputs:
+                raise invalid(
+                    f"model '{self._model}' has no output '{name}'; "
+                    f"its outputs are {_listed(self._outputs)}"
+                )
+        return tuple(dict.fromkeys(requested))
+
+    def batching_key(self, inputs: dict[str, Tensor]) -> Hashable:
+        """Requests may share a batch if their keys are equal."""
+        parts: list[tuple[str, Hashable]] = []
+        for name, port in self._inputs.items():
+            if name not in inputs:
+                continue
+            if name in self._ragged:
+                parts.append((name, None))
+            elif port.batched:
+                parts.append((name, inputs[name].shape[1:]))
+            else:  # A shape tensor: the whole batch gets one value.
+                parts.append((name, on_host(inputs[name]).tobytes()))
+        return tuple(parts)
+
+    def present(
+        self, outputs: dict[str, Tensor], wanted: Sequence[str], device_outputs: bool
+    ) -> dict[str, Tensor]:
+        """The outputs that the caller asked for, in its order, and as it should see them."""
+        shown: dict[str, Tensor] = {}
+        for name in wanted:
+            tensor = outputs.get(name)
+            if tensor is None:
+                continue
+            if type(tensor) is not np.ndarray or tensor.dtype not in DATATYPES:
+                tensor = self._convert(name, tensor, device_outputs)
+            port = self._outputs[name]
+            if port.inner_shape is not None and _matches(tensor.shape, port.inner_shape):
+                tensor = tensor.reshape(_translate(tensor.shape, port.inner_shape, port.shape))
+            shown[name] = tensor
+        return shown
+
+    def _convert(self, name: str, value: Any, device_outputs: bool) -> Tensor:
+        if hasattr(value, "to_host"):
+            tensor: Tensor = value if device_outputs else value.to_host()
+            return tensor
+        if isinstance(value, np.ndarray | np.generic) and value.dtype in DATATYPES:
+            return np.asarray(value)
+        kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value)
+        raise ServingError(
+            f"model '{self._model}' gave {kind} for the output '{name}', which must be a NumPy "
+            "array of one of the protocol's datatypes (for BYTES, an object array of bytes)"
+        )
+
+    def mend_outputs(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For an ensemble, whose last steps may differ from it in whether they batch."""
+        for name, tensor in outputs.items():
+            port = self._outputs[name]
+            if len(tensor.shape) != len(port.shape) and not port.any_rank:
+                outputs[name] = port.with_batch_axis_mended(tensor)
+        return outputs
