@@ -4,11 +4,16 @@ Every call makes the right GPU current by itself, and most can block, so keep th
 loop. A failure raises `CudaError`; one that ruins the context also fails the server's liveness.
 """
 
+from copy import deepcopy
+
+from tritoncore.backend.contexts import Backend, ModelContext
 from tritoncore.devices.driver import CudaError, on_device
 from tritoncore.devices.gpus import Gpu, inventory
 from tritoncore.devices.memory import pinned_empty, release_idle_memory
+from tritoncore.devices.placement import place
 from tritoncore.devices.streams import Event, Graph, Stream, check_device
 from tritoncore.devices.tensor import CudaTensor
+from tritoncore.settings import Settings
 
 __all__ = [
     "CudaError",
@@ -18,6 +23,7 @@ __all__ = [
     "Graph",
     "Stream",
     "check_device",
+    "first_gpu",
     "gpu_info",
     "on_device",
     "pinned_empty",
@@ -28,3 +34,16 @@ __all__ = [
 def gpu_info(device_id: int) -> Gpu:
     """The name, UUID and compute capability of an instance's GPU."""
     return inventory().gpus[device_id]
+
+
+def first_gpu(model: ModelContext) -> Gpu:
+    """Where a GPU-only backend's first instance will run; raises if the groups cannot be placed.
+
+    For a `tritoncore_model` hook that needs a GPU to read its model, and must not touch another.
+    """
+    settings = Settings()
+    if minimum := model.backend.config.get("min-compute-capability"):
+        settings = Settings(min_supported_compute_capability=float(minimum))
+    first, *_ = place(deepcopy(model.config), Backend(device_kinds=("GPU",)), settings)
+    assert first.device_id is not None
+    return gpu_info(first.device_id)

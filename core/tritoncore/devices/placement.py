@@ -1,6 +1,7 @@
 """Turns a model's `instance_group` into one placement for each instance."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
@@ -34,7 +35,7 @@ def place(config: ModelConfig, backend: "Backend", settings: Settings) -> list[P
     placements: dict[str, Placement] = {}
     for index, group in enumerate(config.instance_group):
         group.name = group.name or f"{config.name}_{index}"
-        gpus = _complete(config, group, backend, settings)
+        gpus: Sequence[Gpu | None] = _complete(config, group, backend, settings)
         for number in range(group.count):
             for gpu in gpus or [None]:
                 name = f"{group.name}_{number}"

@@ -1,0 +1,161 @@
+"""One version of a model: its engines, one for each GPU, and its config."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tritoncore.backend import (
+    CONFIG_DTYPES,
+    Code,
+    InstanceContext,
+    ModelConfig,
+    ModelContext,
+    ServingError,
+    TensorSpec,
+    complete_config,
+)
+from tritoncore.backend.cuda import Stream, first_gpu, gpu_info, on_device
+from tritoncore_tensorrt.builder import engine_from_onnx
+from tritoncore_tensorrt.engine import Binding, Engine
+from tritoncore_tensorrt.library import Library
+from tritoncore_tensorrt.options import build_options, check_supported, invalid
+from tritoncore_tensorrt.profiles import select
+
+PLAN_FILENAME = "model.plan"
+_CONFIG_TYPES = {dtype: number for number, dtype in CONFIG_DTYPES.items()}
+
+
+class _Site(NamedTuple):
+    """Instances with the same site share an engine."""
+
+    device_id: int
+    file: Path
+
+
+class Model:
+    def __init__(self, model: ModelContext) -> None:
+        check_supported(model)
+        self._model = model
+        self._library: Library = model.backend.state
+        # Read before the config is completed, so that every GPU builds the same network.
+        self._build_options = build_options(model)
+        self._lock = threading.Lock()
+        self._engines: dict[_Site, Engine] = {}
+        self._users: Counter[_Site] = Counter()
+
+    def complete_config(self) -> None:
+        """Reads the plan where the first instance will run, which then need not load it again."""
+        model, config = self._model, self._model.config
+        gpu = first_gpu(model)
+        filename = config.cc_model_filenames.get(gpu.compute_capability)
+        file = model.directory / (filename or config.default_model_filename or PLAN_FILENAME)
+        engine = self._load(_Site(gpu.ordinal, file))
+
+        _mark_shape_tensors(config.input, engine.inputs, "input", model.auto_complete)
+        _mark_shape_tensors(config.output, engine.outputs, "output", model.auto_complete)
+        limit = min(
+            max(
+                engine.batch_limit(profile, unbatched_inputs(config)) or 0
+                for profile in select(engine.profiles, names)
+            )
+            for names in [list(group.profile) for group in config.instance_group] or [[]]
+        )
+        complete_config(
+            config,
+            inputs=map(_spec, engine.inputs),
+            outputs=map(_spec, engine.outputs),
+            can_batch=model.auto_complete and not config.max_batch_size and _can_batch(engine),
+            default_max_batch_size=limit,
+            auto_complete=model.auto_complete,
+        )
+
+    @contextmanager
+    def engine_for(self, instance: InstanceContext) -> Iterator[Engine]:
+        assert instance.device_id is not None
+        site = _Site(instance.device_id, instance.model_file)
+        with self._lock:
+            engine = self._engines.get(site) or self._load(site)
+            self._users[site] += 1
+        try:
+            yield engine
+        finally:
+            with self._lock:
+                self._users[site] -= 1
+                if not self._users[site]:
+                    self._engines.pop(site).close()
+
+    def close(self) -> None:
+        while self._engines:
+            self._engines.popitem()[1].close()
+
+    def _load(self, site: _Site) -> Engine:
+        file = site.file
+        if file.name == PLAN_FILENAME and not file.exists():
+            file = file.with_name("model.onnx")
+        if not file.is_file():
+            raise ServingError(
+                f"there is no file {site.file}; a TensorRT model needs a plan, or a model.onnx "
+                "to build one from",
+                Code.NOT_FOUND,
+            )
+        with on_device(site.device_id):
+            self._library.start()
+            if file.suffix != ".onnx":
+                engine = Engine(self._library, file.read_bytes(), file, site.device_id)
+            else:
+                gpu = gpu_info(site.device_id)
+                engine = engine_from_onnx(
+                    self._library, file, gpu, self._build_options, self._model.logger
+                )
+        self._engines[site] = engine
+        return engine
+
+
+def unbatched_inputs(config: ModelConfig) -> set[str]:
+    """The inputs whose first axis is not the batch, even in a model that batches."""
+    ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
+    return ragged.union(*(rule.target_name for rule in config.batch_input))
+
+
+def _can_batch(engine: Engine) -> bool:
+    """Whether all tensors share a variable first size. One that depends on the data does not."""
+    if any(each.shape[:1] != (-1,) for each in engine.inputs + engine.outputs):
+        return False
+    profile = engine.profiles[0]
+    with on_device(engine.device_id), Stream(engine.device_id) as stream:
+        # This strategy allocates no working memory.
+        context = engine.create_context(profile, "USER_MANAGED", stream)
+        shapes = {name: bounds.max for name, bounds in profile.bounds.items()}
+        accepted = all(map(context.set_input_shape, shapes.keys(), shapes.values()))
+        for output in engine.outputs if accepted else ():
+            shapes[output.name] = tuple(context.get_tensor_shape(output.name))
+        del context
+    return accepted and len({shape[:1] for shape in shapes.values()}) == 1
+
+
+def _spec(binding: Binding) -> TensorSpec:
+    return TensorSpec(binding.name, _CONFIG_TYPES[binding.dtype], binding.shape)
+
+
+def _mark_shape_tensors(listed: Any, bindings: list[Binding], kind: str, may_add: bool) -> None:
+    """Makes `is_shape_tensor` agree with the plan, or raises."""
+    in_plan = {binding.name: binding.is_shape_tensor for binding in bindings}
+    if may_add and not listed and any(in_plan.values()):
+        for name in in_plan:
+            listed.add(name=name)
+    names = {tensor.name for tensor in listed}
+    if may_add and kind == "input":
+        for name in sorted(name for name in in_plan.keys() - names if in_plan[name]):
+            listed.add(name=name)
+    for tensor in listed:
+        expected = in_plan.get(tensor.name, tensor.is_shape_tensor)
+        if may_add and expected:
+            tensor.is_shape_tensor = True
+        elif tensor.is_shape_tensor != expected:
+            raise invalid(
+                f"{kind} '{tensor.name}' is {'a' if expected else 'not a'} shape tensor in the "
+                f"plan; set is_shape_tensor: {str(expected).lower()}"
+            )
