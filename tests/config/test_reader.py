@@ -89,6 +89,7 @@ def test_an_error_has_file_line_text_and_fix(parse, config_file, encoding):
         ('input {\nname: "a"\noutput { }', 3, "no field 'output'", "missing '}'"),
         ('name: "m"\n}', 2, "'}' closes nothing", "remove"),
         ('name: "m" // ours', 1, "does not start a comment", "'#'"),
+        ('\x1b[32mname: "m"', 1, "colour codes", "plain text"),
         ('{"name": "m"}', 1, "JSON", "outer braces"),
         ('name: "m"\n<<<<<<< HEAD', 2, "merge conflict", "resolve"),
         ("version https://git-lfs.github.com/spec/v1", 1, "Git LFS", "git lfs pull"),

@@ -143,6 +143,8 @@ def _foreign_syntax(source: Source, tokens: list[Token], token: Token) -> Proble
         message, fix = f"'{rest[:2]}' does not start a comment", "use '#'"
     elif token.text in "\u201c\u201d\u2018\u2019":
         message, fix = "these are typographic quotes", 'use straight ones: "text"'
+    elif token.text == "\x1b":
+        message, fix = "this line holds a terminal's colour codes", "save the file as plain text"
     elif token.text == "=":
         message, fix = "'=' does not set a field", "use ':'"
     elif match := _SHELL_VARIABLE.match(rest):

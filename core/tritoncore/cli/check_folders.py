@@ -1,0 +1,269 @@
+"""`tritoncore check` for folders: the steps of a load, short of opening any instance."""
+
+import ast
+import asyncio
+import logging
+import re
+from contextlib import ExitStack, closing
+from copy import deepcopy
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+from tritoncore.backend import ModelContext
+from tritoncore.cli.check_config import Checked
+from tritoncore.config import (
+    ModelConfig,
+    Problem,
+    Severity,
+    apply_defaults,
+    check_ensemble,
+    read_config,
+    resolve_backend,
+    validate_config,
+)
+from tritoncore.config.defaults import is_ensemble
+from tritoncore.config.problems import suggest
+from tritoncore.config.rules.model import named_files
+from tritoncore.devices.gpus import inventory
+from tritoncore.devices.placement import place
+from tritoncore.engine import Engine
+from tritoncore.repository import layout, warmup
+from tritoncore.repository.agents import run_agents
+from tritoncore.repository.backends import Backends, OpenBackend
+from tritoncore.settings import Settings
+
+
+def check_folders(paths: list[Path], settings: Settings, *, open_models: bool) -> list[Checked]:
+    """Each path is a repository or one model's folder."""
+
+    async def check() -> list[Checked]:
+        # Backends are given an engine's services, though this one never loads a model.
+        with closing(Backends(Engine(settings), settings, {})) as backends:
+            checker = _Checker(backends, settings, open_models)
+            return await asyncio.to_thread(checker.check_all, paths)
+
+    return asyncio.run(check())
+
+
+def _is_model_folder(path: Path) -> bool:
+    def has_model_parts(folder: Path) -> bool:
+        return (folder / layout.CONFIG_FILE).is_file() or bool(layout.version_numbers(folder))
+
+    # A model may itself be named by a number.
+    numbered = [path / str(number) for number in layout.version_numbers(path)]
+    return (path / layout.CONFIG_FILE).is_file() or not all(map(has_model_parts, numbered))
+
+
+class _Checker:
+    def __init__(self, backends: Backends, settings: Settings, open_models: bool) -> None:
+        self._backends = backends
+        self._settings = settings
+        self._open_models = open_models
+        self._versions: dict[Checked, dict[int, ModelConfig]] = {}
+        self._steps: dict[Checked, list[Checked]] = {}
+
+    def check_all(self, paths: list[Path]) -> list[Checked]:
+        results: list[Checked] = []
+        alone: list[Checked] = []
+        for path in paths:
+            whole = Checked(path.name, path)
+            with whole.attempt():
+                if _is_model_folder(path):
+                    alone.append(self._check_model(path))
+                    results.append(alone[-1])
+                elif names := layout.model_names(path):
+                    results += [self._check_model(path / name) for name in names]
+                else:
+                    fix = "a repository holds MODEL/config.pbtxt and MODEL/1/, for each model"
+                    whole.error((), "this folder holds no model", fix)
+            if not whole.ok:
+                results.append(whole)
+        for result in results:
+            self._check_steps(result, results, is_alone=result in alone)
+        self._check_nesting()
+        return results
+
+    def _check_model(self, folder: Path) -> Checked:
+        # Not `resolve`: a link's own name is the model's.
+        name = folder.name if folder.name not in ("", "..") else folder.resolve().name
+        result = Checked(name, folder)
+        with result.attempt(), ExitStack() as stack:
+            result.source = layout.config_path(folder, self._settings.model_config_name)
+            _check_stray_names(result)
+            config = result.config = read_config(result.source) if result.source else ModelConfig()
+            with result.attempt(("model_repository_agents",)):
+                folder = run_agents(config, folder, stack)
+            with result.attempt():
+                apply_defaults(config, name)
+            config.name = name
+            apply_defaults(config, name)
+
+            versions: list[int] = []
+            available = layout.version_numbers(folder)
+            with result.attempt(("version_policy",) if available else ()):
+                versions = layout.select_versions(config, available)
+            if available or config.backend or config.platform:
+                with result.attempt():
+                    resolve_backend(config, layout.version_file_names(folder))
+            result.add(validate_config(config, source=result.source, complete=False))
+            self._versions[result] = dict.fromkeys(versions, config)
+            result.is_complete = is_ensemble(config)
+            is_sound = result.ok
+            _check_named_files(result, config, folder)
+            if config.backend:
+                self._check_backend(result, config, folder, is_sound)
+        return result
+
+    def _check_backend(
+        self, result: Checked, config: ModelConfig, folder: Path, is_sound: bool
+    ) -> None:
+        with result.attempt(("backend",) if _names_backend(result) else ("platform",)):
+            backend = self._backends.open(config)
+            # A custom operator library is code too.
+            only_reads = config.backend == "onnxruntime" and not config.HasField("model_operations")
+            for version in self._versions[result]:
+                directory = folder / str(version)
+                has_file = _check_model_file(result, config, directory)
+                if has_file and is_sound and (only_reads or self._open_models):
+                    with result.attempt():
+                        result.config = self._complete(result, config, backend, directory)
+                        result.is_complete = True
+                        self._versions[result][version] = result.config
+            if is_sound and result.config is not None:
+                # Configs are often checked on a machine that has no GPU, for one that has.
+                severity = Severity.ERROR if inventory().gpus else Severity.WARNING
+                with result.attempt(("instance_group",), severity):
+                    placed = deepcopy(result.config)
+                    place(placed, backend.traits, self._settings)
+                    result.config = placed
+
+    def _complete(
+        self, result: Checked, config: ModelConfig, backend: OpenBackend, directory: Path
+    ) -> ModelConfig:
+        config = deepcopy(config)
+        if not config.default_model_filename:
+            config.default_model_filename = backend.traits.default_model_filename
+        context = ModelContext(
+            backend=backend.context,
+            name=result.name,
+            version=int(directory.name),
+            directory=directory.absolute(),
+            config=config,
+            auto_complete=True,
+            default_max_batch_size=backend.default_max_batch_size,
+            execute_timeout_secs=0,
+            logger=logging.getLogger("tritoncore.model." + result.name),
+        )
+        with backend.hooks.tritoncore_model(model=context) or ExitStack():
+            config = context.config
+        apply_defaults(config, result.name)
+        result.add(validate_config(config, source=result.source))
+        if result.ok:
+            with result.attempt(("model_warmup",)):
+                warmup.read_samples(directory.parent, config)
+        return config
+
+    def _check_steps(self, result: Checked, results: list[Checked], *, is_alone: bool) -> None:
+        if result.config is None or not is_ensemble(result.config):
+            return
+        known = {other.name: other for other in results}
+        known |= {other.name: other for other in results if other.path.parent == result.path.parent}
+        configs: dict[tuple[str, int], ModelConfig] = {}
+        for index, step in enumerate(result.config.ensemble_scheduling.step):
+            name, version = step.model_name, step.model_version
+            where = ("ensemble_scheduling", "step", index)
+            label = f"step {index + 1} ('{name}')"
+            if is_alone and name not in known:
+                neighbours = result.path.resolve().parent
+                if name in layout.model_names(neighbours):
+                    known[name] = self._check_model(neighbours / name)
+                else:
+                    fix = "check the repository that holds both"
+                    result.warn(where, f"{label} is not beside it, so was not checked", fix)
+                    continue
+            if name not in known:
+                fix = (
+                    f"add the repository that holds it as a further PATH, or {suggest(name, known)}"
+                )
+                result.error(where, f"{label} is not in the repository", fix)
+                continue
+            model = known[name]
+            self._steps.setdefault(result, []).append(model)
+            served = self._versions.get(model, {})
+            if not model.ok and model not in results:
+                result.error(where, f"{label} has errors", f"run tritoncore check {model.path}")
+            if served and version >= 0 and version not in served:
+                message = f"{label} asks for version {version}, but the model serves {list(served)}"
+                result.error((*where, "model_version"), message, "use -1 for the latest")
+            elif served:
+                chosen = served[version if version >= 0 else max(served)]
+                if _knows_its_tensors(model, chosen):
+                    configs[name, version] = chosen
+        result.add(
+            check_ensemble(result.config, lambda *step: configs.get(step), source=result.source)
+        )
+
+    def _check_nesting(self) -> None:
+        # An ensemble that names itself is reported with its wiring.
+        graph = {model: set(steps) - {model} for model, steps in self._steps.items()}
+        try:
+            TopologicalSorter(graph).prepare()
+        except CycleError as error:
+            cycle: list[Checked] = error.args[1][::-1]
+            message = f"it contains itself: {' -> '.join(model.name for model in cycle)}"
+            cycle[0].error(("ensemble_scheduling",), message, "remove one of those steps")
+
+
+def _names_backend(result: Checked) -> bool:
+    return result.source is not None and bool(read_config(result.source).backend)
+
+
+def _knows_its_tensors(model: Checked, config: ModelConfig) -> bool:
+    return model.is_complete or bool(config.input and config.output)
+
+
+def _check_stray_names(result: Checked) -> None:
+    """Files and folders that were surely meant for the server, which will not see them."""
+    for path in sorted(result.path.iterdir()):
+        version = re.fullmatch(r"(?:v|version[-_]?)?(\d+)", path.name, re.IGNORECASE)
+        if path.is_dir() and version and not layout.is_version(path.name):
+            message = f"the folder '{path.name}' is ignored: a version is a plain number"
+            result.warn((), message, f"rename it to {int(version[1])}")
+        elif result.source is None and ".pbtx" in path.name.lower():
+            result.warn((), f"'{path.name}' is ignored", f"rename it to {layout.CONFIG_FILE}")
+
+
+def _check_named_files(result: Checked, config: ModelConfig, folder: Path) -> None:
+    faulty = {problem.field for problem in result.problems}
+    for where, subfolder, name in named_files(config):
+        if subfolder and where not in faulty and not (folder / subfolder / name).is_file():
+            fix = f"put it at {folder / subfolder / name}, or correct the name"
+            result.error(where, f"the file '{name}' is missing", fix)
+
+
+def _check_model_file(result: Checked, config: ModelConfig, directory: Path) -> bool:
+    """Other backends than these three are left to say which files they need."""
+    if config.backend not in ("onnxruntime", "python", "tensorrt") or config.runtime.endswith(
+        ".py"
+    ):
+        return True
+    names = [config.default_model_filename, *config.cc_model_filenames.values()]
+    if config.backend == "tensorrt":
+        names.append("model.onnx")  # From which a plan is built.
+    if not any((directory / name).exists() for name in names):
+        held = ", ".join(sorted(path.name for path in directory.iterdir())[:10]) or "nothing"
+        message = f"version {directory.name} has no {names[0]}; it holds {held}"
+        fix = "add or rename the file, or name it in default_model_filename"
+        result.error(("default_model_filename",), message, fix)
+        return False
+    # An environment of its own may have a newer Python than this one.
+    if config.backend == "python" and "EXECUTION_ENV_PATH" not in config.parameters:
+        script = directory / names[0]
+        try:
+            ast.parse(script.read_bytes(), script)
+        except SyntaxError as error:
+            text = (error.text or "").strip()
+            fix = "correct the Python"
+            result.add([Problem(Severity.ERROR, error.msg, fix, script, error.lineno, text)])
+            return False
+    return True
