@@ -1,14 +1,19 @@
-"""Reads a ModelInferRequest from its wire bytes."""
+"""Reads a ModelInferRequest from its wire bytes.
+
+Reading fields through protobuf is most of what a small request costs, and a client's requests
+seldom differ in more than their id and data. So the rest of a request is checked once, and the
+result is remembered under its exact bytes.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from tritoncore.errors import invalid
+from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest
-from tritoncore.tensors import Array, dtype_of, element_count, from_raw
+from tritoncore.tensors import DATATYPES, Array, DType, Tensor, dtype_of, element_count, from_raw
 from tritoncore_frontends.classification import class_count
 from tritoncore_frontends.grpc import inference_pb2 as pb
 from tritoncore_frontends.grpc.calls import parse
@@ -17,9 +22,13 @@ from tritoncore_frontends.limits import Limits
 from tritoncore_frontends.parameters import apply_parameters
 from tritoncore_frontends.shared_memory import SharedMemory, Span
 
+Raw: TypeAlias = bytes | memoryview
+
 # Protobuf would copy raw contents twice. From this size on, finding them by hand costs less.
 _SLICE_FROM_BYTES = 32 << 10
 _RAW_INPUT_CONTENTS = 7
+_MAX_LAYOUTS = 1024
+_MAX_LAYOUT_BYTES = 2048
 _CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
     "INT8": "int_contents",
@@ -38,20 +47,64 @@ _CONTENTS_FIELDS = {
 
 @dataclass(slots=True)
 class Delivery:
-    """What a request asks of its responses beyond plain tensors; most ask nothing."""
+    """What a request asks of its responses beyond plain tensors. Requests may share one."""
 
     classes: dict[str, int] = field(default_factory=dict)
     spans: dict[str, Span] = field(default_factory=dict)
     empty_final: bool = False
 
 
-def parse_request(wire: bytes) -> tuple[pb.ModelInferRequest, Sequence[bytes | memoryview]]:
-    """The message and its raw input contents, which for a large message are views of `wire`."""
+@dataclass(frozen=True, slots=True)
+class _Layout:
+    """A valid request with raw contents, less its id and data."""
+
+    template: InferRequest
+    delivery: Delivery | None
+    inputs: Sequence[tuple[str, str, tuple[int, ...], DType, int]]
+    """Name, datatype, shape, dtype and size in bytes; the last is -1 for BYTES."""
+
+    def fill(self, request_id: str, raw_contents: Sequence[Raw], nbytes: int) -> InferRequest:
+        tensors: dict[str, Tensor] = {}
+        for (name, datatype, shape, dtype, size), raw in zip(
+            self.inputs, raw_contents, strict=True
+        ):
+            if len(raw) == size and type(raw) is bytes:  # Which is always aligned.
+                tensors[name] = np.ndarray(shape, dtype, raw)
+            else:
+                tensors[name] = from_raw(name, datatype, shape, raw)
+        like = self.template
+        return InferRequest(
+            like.model_name,
+            tensors,
+            like.model_version,
+            request_id,
+            like.outputs,
+            like.parameters.copy(),
+            like.priority,
+            like.timeout_us,
+            like.sequence_id,
+            like.sequence_start,
+            like.sequence_end,
+            nbytes=nbytes,
+        )
+
+
+def identify(wire: bytes) -> pb.ModelInferRequest:
+    """The model and id that a refused request names, as far as it can be read."""
+    try:
+        return _parse_apart(wire)[0]
+    except ServingError:
+        return pb.ModelInferRequest()
+
+
+def _parse_apart(wire: bytes) -> tuple[pb.ModelInferRequest, Sequence[Raw]]:
+    """The message without its raw contents, and those. A large message's are views of `wire`."""
     if len(wire) >= _SLICE_FROM_BYTES and (split := split_field(wire, _RAW_INPUT_CONTENTS)):
-        header, raw_contents = split
-        return parse(pb.ModelInferRequest, header), raw_contents
+        return parse(pb.ModelInferRequest, split[0]), split[1]
     message = parse(pb.ModelInferRequest, wire)
-    return message, message.raw_input_contents
+    raw_contents = message.raw_input_contents[:]
+    message.ClearField("raw_input_contents")
+    return message, raw_contents
 
 
 def plain_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,27 +121,53 @@ class RequestDecoder:
     def __init__(self, limits: Limits, shared_memory: SharedMemory) -> None:
         self._limits = limits
         self._shared_memory = shared_memory
+        self._layouts: dict[bytes, _Layout] = {}
 
-    def decode(
-        self, message: pb.ModelInferRequest, raw_contents: Sequence[bytes | memoryview], nbytes: int
-    ) -> tuple[InferRequest, Delivery | None]:
-        request = InferRequest(message.model_name, {}, message.model_version, message.id)
-        request.nbytes = nbytes
+    def decode(self, wire: bytes) -> tuple[InferRequest, Delivery | None]:
+        message, raw_contents = _parse_apart(wire)
+        request_id, message.id = message.id, ""
+        key = message.SerializeToString() if raw_contents else b""
+        layout = self._layouts.get(key)
+        if layout and len(layout.inputs) == len(raw_contents):
+            return layout.fill(request_id, raw_contents, len(wire)), layout.delivery
+
+        request = InferRequest(message.model_name, {}, message.model_version, request_id)
+        request.nbytes = len(wire)
+        delivery = self._read(request, message, raw_contents)
+        # Regions come and go, so a request that names one is always read afresh.
+        uses_regions = len(request.inputs) > len(raw_contents) or (delivery and delivery.spans)
+        if 0 < len(key) <= _MAX_LAYOUT_BYTES and not uses_regions:
+            self._remember(key, request, delivery)
+        return request, delivery
+
+    def _remember(self, key: bytes, request: InferRequest, delivery: Delivery | None) -> None:
+        if len(self._layouts) >= _MAX_LAYOUTS:
+            self._layouts.clear()
+        template = replace(request, id="", inputs={}, parameters=request.parameters.copy())
+        inputs = [
+            (name, DATATYPES[x.dtype], x.shape, x.dtype, -1 if x.dtype.hasobject else x.nbytes)
+            for name, x in request.inputs.items()
+        ]
+        self._layouts[key] = _Layout(template, delivery, inputs)
+
+    def _read(
+        self, request: InferRequest, message: pb.ModelInferRequest, raw_contents: Sequence[Raw]
+    ) -> Delivery | None:
         self._read_inputs(request, message.inputs, raw_contents)
-        delivery = self._read_outputs(request, outputs) if (outputs := message.outputs) else None
+        delivery = self._read_outputs(request, message.outputs)
         if message.parameters:
             parameters = plain_values(message.parameters)
             apply_parameters(request, parameters)
             if parameters.get("triton_enable_empty_final_response"):
                 delivery = delivery or Delivery()
                 delivery.empty_final = True
-        return request, delivery
+        return delivery
 
     def _read_inputs(
         self,
         request: InferRequest,
         inputs: Sequence[pb.ModelInferRequest.InferInputTensor],
-        raw_contents: Sequence[bytes | memoryview],
+        raw_contents: Sequence[Raw],
     ) -> None:
         self._limits.check_count("inputs", inputs)
         tensors, raw_count, raw_used = request.inputs, len(raw_contents), 0
@@ -120,11 +199,9 @@ class RequestDecoder:
         outputs: Sequence[pb.ModelInferRequest.InferRequestedOutputTensor],
     ) -> Delivery | None:
         self._limits.check_count("outputs", outputs)
-        names = request.outputs = []
+        request.outputs = tuple(output.name for output in outputs)
         delivery = None
-        for output in outputs:
-            name = output.name
-            names.append(name)
+        for name, output in zip(request.outputs, outputs, strict=True):
             if output.parameters:
                 delivery = delivery or Delivery()
                 parameters = plain_values(output.parameters)

@@ -17,9 +17,8 @@ from typing import TYPE_CHECKING
 
 from tritoncore.errors import ServingError
 from tritoncore.messages import Call, InferResponse
-from tritoncore_frontends.grpc import inference_pb2 as pb
 from tritoncore_frontends.grpc.calls import StreamCall, reportable, shutting_down
-from tritoncore_frontends.grpc.decoding import Delivery, parse_request
+from tritoncore_frontends.grpc.decoding import Delivery, identify
 from tritoncore_frontends.grpc.encoding import encode_stream_error, encode_stream_response
 from tritoncore_frontends.grpc.inference import Inference
 
@@ -95,18 +94,15 @@ class InferStream:
         self._advance()
 
     def _submit(self, wire: bytes) -> None:
-        inference, exchange, message = self._inference, _Exchange(), None
+        inference, exchange = self._inference, _Exchange()
         self._open.add(exchange)
         try:
-            message, raw_contents = parse_request(wire)
-            request, exchange.delivery = inference.decode(
-                message, raw_contents, len(wire), self._call.metadata
-            )
+            request, exchange.delivery = inference.decode(wire, self._call.metadata)
             exchange.call = inference.engine.submit(
                 request, partial(self._on_response, exchange), window=inference.window
             )
         except Exception as error:
-            about = message or pb.ModelInferRequest()
+            about = identify(wire)
             refusal = InferResponse(
                 about.model_name, about.model_version, about.id, {}, error=reportable(error)
             )

@@ -1,8 +1,7 @@
 """ModelInfer, and the steps that ModelStreamInfer shares with it."""
 
 import argparse
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,9 +10,8 @@ from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, InferResponse
 from tritoncore.tensors import on_host
 from tritoncore_frontends.classification import classify
-from tritoncore_frontends.grpc import inference_pb2 as pb
 from tritoncore_frontends.grpc.calls import Metadata, UnaryCall, reportable
-from tritoncore_frontends.grpc.decoding import Delivery, RequestDecoder, parse_request
+from tritoncore_frontends.grpc.decoding import Delivery, RequestDecoder, identify
 from tritoncore_frontends.grpc.encoding import Values, encode_response
 from tritoncore_frontends.limits import Limits
 from tritoncore_frontends.parameters import forward_headers
@@ -42,8 +40,9 @@ class Inference:
         self._secret_headers = secret_headers
 
     def model_infer(self, call: UnaryCall, wire: bytes) -> None:
-        message, raw_contents = parse_request(wire)
-        request, delivery = self.decode(message, raw_contents, len(wire), call.metadata)
+        request, delivery = self.decode(wire, call.metadata)
+        if delivery and not (delivery.classes or delivery.spans):
+            delivery = None
         # Taken now, because the model may be unloaded by the time that it answers.
         model = self.find_model(request) if delivery else None
         on_response = partial(self._reply, call, delivery, model)
@@ -65,18 +64,13 @@ class Inference:
         except Exception as error:
             call.fail(reportable(error))
 
-    def decode(
-        self,
-        message: pb.ModelInferRequest,
-        raw_contents: Sequence[bytes | memoryview],
-        nbytes: int,
-        metadata: Metadata,
-    ) -> tuple[InferRequest, Delivery | None]:
+    def decode(self, wire: bytes, metadata: Metadata) -> tuple[InferRequest, Delivery | None]:
         """The request to submit. A refusal is counted here, as the engine never sees it."""
         try:
-            request, delivery = self._decoder.decode(message, raw_contents, nbytes)
+            request, delivery = self._decoder.decode(wire)
         except ServingError:
-            self.engine.count_refusal(message.model_name, message.model_version)
+            about = identify(wire)
+            self.engine.count_refusal(about.model_name, about.model_version)
             raise
         if self._forward_pattern:
             texts = [(name, value) for name, value in metadata if isinstance(value, str)]
@@ -87,9 +81,10 @@ class Inference:
 
     def find_model(self, about: InferRequest | InferResponse) -> "ServedModel | None":
         """None for a model that is not loaded, though the request may yet cause it to be."""
-        with suppress(ServingError):
+        try:
             return self.engine.model(about.model_name, about.model_version)
-        return None
+        except ServingError:
+            return None
 
     def deliver(
         self, response: InferResponse, delivery: Delivery, model: "ServedModel | None"

@@ -3,11 +3,14 @@
 A message is a run of fields in any order, so pieces that were serialised apart can be joined.
 """
 
+from functools import lru_cache
+
 _SIZED = 2  # The wire type of every field that ModelInferRequest has.
 # A message with more fields than this is left to the library, which is faster per field.
 _MAX_FIELDS = 4096
 
 
+@lru_cache(1024)
 def field_prefix(number: int, size: int) -> bytes:
     """What precedes `size` bytes of a string, bytes or message field numbered below 16."""
     prefix = [number << 3 | _SIZED]
