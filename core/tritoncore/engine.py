@@ -3,13 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import metadata
 from time import monotonic
 from typing import Any, cast
 
 from tritoncore.backend.request import Request
 from tritoncore.backend.services import MetricFamily, MetricKind
+from tritoncore.devices.driver import reporting_fatal_errors
+from tritoncore.devices.gpus import inventory
 from tritoncore.errors import Code, ServingError, as_serving_error
 from tritoncore.messages import Call, InferRequest, InferResponse, OnResponse, Window
 from tritoncore.metrics import Metrics
@@ -48,14 +50,15 @@ class Engine:
         self.loop = asyncio.get_running_loop()
         self.metrics = Metrics(settings)
         self.tracer = Tracer(settings)
-        self.runtime = Runtime(settings, self.metrics, self.tracer, self._find)
+        self.runtime = Runtime(settings, self.metrics, self.tracer)
         self.repository = Repository(self, self.runtime, settings, backends or {})
         self.runtime.find = self.repository.find
+        self._resources = ExitStack()
+        self._resources.callback(self.runtime.alarms.close)
+        self._resources.enter_context(reporting_fatal_errors(self.report_fatal))
+        self._started = False
         self._stopping = False
         self._refusing = False
-
-    def _find(self, name: str, version: str, namespace: str | None) -> ServedModel:
-        return self.repository.find(name, version, namespace)
 
     @property
     def live(self) -> bool:
@@ -136,7 +139,9 @@ class Engine:
         self.runtime.report_fatal(reason)
 
     async def start(self) -> None:
+        logger.info("%s", (await asyncio.to_thread(inventory)).describe())
         await self.repository.start()
+        self._started = True
 
     async def stop(self) -> None:
         """Lets accepted work finish and unloads every model, within `exit_timeout_secs`."""
@@ -145,7 +150,8 @@ class Engine:
         # Requests may not use up the time that models need to finalise.
         work_deadline = deadline - min(timeout / 4, 5)
         self._stopping = True
-        await asyncio.sleep(min(self.settings.exit_delay_secs, work_deadline - monotonic()))
+        if self._started:
+            await asyncio.sleep(min(self.settings.exit_delay_secs, work_deadline - monotonic()))
         self._refusing = True
 
         def models() -> list[ServedModel]:
@@ -160,8 +166,8 @@ class Engine:
         try:
             await self.repository.stop(max(deadline - monotonic(), 0))
         finally:
-            self.tracer.close()
-            self.runtime.alarms.close()
+            self._resources.close()
+            await asyncio.to_thread(self.tracer.close)
 
 
 def _shutting_down() -> ServingError:

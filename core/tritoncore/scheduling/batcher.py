@@ -8,12 +8,14 @@ from whatever has arrived by then.
 
 from __future__ import annotations
 
+import logging
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from tritoncore.backend.hooks import BatchRule
+from tritoncore.backend.request import Request
 from tritoncore.config.schema import ModelConfig, ModelDynamicBatching
 from tritoncore.scheduling.alarms import NEVER
 from tritoncore.scheduling.job import Job
@@ -22,6 +24,8 @@ from tritoncore.scheduling.queue import RequestQueue
 
 if TYPE_CHECKING:
     from tritoncore.scheduling.instance import InstanceRunner
+
+logger = logging.getLogger(__name__)
 
 
 class Proposal(NamedTuple):
@@ -168,3 +172,20 @@ class DynamicBatcher(Policy):
     def _unstage(self) -> None:
         self._staged.clear()
         self._staged_jobs = self._staged_rows = 0
+
+
+def guarded(rule: BatchRule, model: str) -> BatchRule:
+    """A rule that raises must not stop the queue."""
+    reported = False
+
+    def safe_rule(batch: Sequence[Request], request: Request) -> bool:
+        nonlocal reported
+        try:
+            return rule(batch, request)
+        except Exception:
+            if not reported:
+                reported = True
+                logger.exception("The batch rule of model '%s' failed", model)
+            return False
+
+    return safe_rule

@@ -51,6 +51,9 @@ class ResponseCache:
         self.nbytes = 0
         self._entries: OrderedDict[_Key, _Entry] = OrderedDict()
 
+    def entry_count(self) -> int:
+        return len(self._entries)
+
     def serve(self, job: Job, enqueue: Callable[[Job], None]) -> None:
         """Answers the job from the cache, or enqueues it and keeps its response."""
         if job.has_device_inputs():

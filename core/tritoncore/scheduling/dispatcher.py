@@ -13,10 +13,11 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING
 
 from tritoncore.errors import Code, ServingError
+from tritoncore.metrics import FailureReason
 from tritoncore.scheduling import options
 from tritoncore.scheduling.alarms import NEVER
 from tritoncore.scheduling.instance import Execution, InstanceRunner
-from tritoncore.scheduling.job import FailureReason, Job
+from tritoncore.scheduling.job import Job
 from tritoncore.scheduling.nesting import ancestors
 from tritoncore.scheduling.ordering import ResponseOrder
 from tritoncore.scheduling.policy import Drop, Policy
@@ -113,6 +114,15 @@ class Dispatcher:
             self._unfinished.discard(job)
             self._match(monotonic_ns())
 
+    def continues(self, sequence_id: int | str) -> bool:
+        with self._lock:
+            return self.policy.continues(sequence_id)
+
+    def unready_reason(self) -> str:
+        if any(instance.is_up for instance in self.instances):
+            return ""
+        return "; ".join(dict.fromkeys(instance.reason for instance in self.instances))
+
     def add_instance(self, instance: InstanceRunner) -> None:
         runtime = self._runtime
         with self._lock:
@@ -145,8 +155,7 @@ class Dispatcher:
             if any(not each.is_dead for each in self.instances):
                 self._refusal = ""
             else:
-                reasons = dict.fromkeys(each.reason for each in self.instances)
-                self._refusal = "; ".join(reasons) or "it has been unloaded"
+                self._refusal = self.unready_reason() or "it has been unloaded"
                 # Last first, so that removing one drops none of the others.
                 for job in reversed(list(self.policy)):
                     self._drop(job, self._unavailable(), "OTHER")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
-from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferResponse, Parameters, Window
 from tritoncore.scheduling.ensemble_plan import Plan, Step
@@ -13,10 +14,16 @@ from tritoncore.scheduling.ensemble_stream import StreamingRun
 from tritoncore.scheduling.job import Job
 from tritoncore.tensors import Tensor
 
+if TYPE_CHECKING:
+    from tritoncore.scheduling.model import ServedModel
+
 
 class Ensemble:
-    def __init__(self, config: ModelConfig, window: Window) -> None:
+    def __init__(self, model: ServedModel) -> None:
+        config, window = model.config, model.runtime.settings.stream_window
+        self._model = model
         self._plan = lru_cache(maxsize=64)(partial(Plan, config))
+        self._steps = self._plan(model.signature.output_names).steps
         in_flight = config.ensemble_scheduling.max_inflight_requests
         self._window = Window(in_flight or window.count, window.nbytes)
 
@@ -30,6 +37,32 @@ class Ensemble:
 
     def withdraw(self, job: Job) -> None:
         """A cancelled request cancels its steps, and ends when they do."""
+
+    def continues(self, sequence_id: int | str) -> bool:
+        return any(model.continues(sequence_id) for _, model in self._loaded_steps(sequence_id))
+
+    def inherited_labels(self) -> dict[str, list[str]]:
+        return {
+            step.outputs[name]: labels
+            for step, model in self._loaded_steps()
+            for name, labels in model.labels.items()
+            if name in step.outputs
+        }
+
+    def unready_reason(self) -> str:
+        for step in self._steps:
+            try:
+                reason = step.find(self._model).unready_reason
+            except ServingError as error:
+                reason = error.message
+            if reason:
+                return f"its step '{step.model}' is not ready: {reason}"
+        return ""
+
+    def _loaded_steps(self, sequence_id: int | str = 0) -> Iterator[tuple[Step, ServedModel]]:
+        for step in self._steps:
+            with suppress(ServingError):
+                yield step, step.find(self._model, sequence_id)
 
 
 class _Run:

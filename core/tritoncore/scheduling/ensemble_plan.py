@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, OnResponse, Window
 from tritoncore.scheduling.job import Job
 from tritoncore.tensors import Tensor
+
+if TYPE_CHECKING:
+    from tritoncore.scheduling.model import ServedModel
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -28,6 +32,11 @@ class Step:
     shared: frozenset[str]
     """Those of `reads` that something else reads too."""
     gives_result: bool
+
+    def find(self, ensemble: ServedModel, sequence_id: int | str = 0) -> ServedModel:
+        """By name each time, so that a reloaded model takes over at once."""
+        namespace = self.namespace or ensemble.namespace
+        return ensemble.runtime.route(self.model, self.version, sequence_id, namespace)
 
     def call(
         self,
@@ -60,14 +69,8 @@ class Step:
             job.sequence_end,
             job.device_outputs or not self.gives_result,
         )
-        ensemble = job.model
         try:
-            model = ensemble.runtime.route(
-                self.model,
-                self.version,
-                0 if job.sequence_start else job.sequence_id,
-                self.namespace or ensemble.namespace,
-            )
+            model = self.find(job.model, 0 if job.sequence_start else job.sequence_id)
             return model.accept(request, on_response, window, (job,))
         except ServingError as error:
             sources = ", ".join(

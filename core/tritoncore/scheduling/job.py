@@ -11,13 +11,14 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from threading import get_ident
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tritoncore.backend.request import Request
 from tritoncore.errors import Code, ServingError, as_serving_error
 from tritoncore.messages import InferRequest, InferResponse, OnResponse, Parameters, Window
+from tritoncore.metrics import FailureReason
 from tritoncore.scheduling.flow import Flow
 from tritoncore.tensors import Tensor, size_in_bytes
 
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from tritoncore.scheduling.model import ServedModel
     from tritoncore.scheduling.ordering import ResponseOrder
 
-FailureReason: TypeAlias = Literal["REJECTED", "CANCELED", "BACKEND", "OTHER"]
 
 _HOST_TYPES = frozenset([np.ndarray])
 

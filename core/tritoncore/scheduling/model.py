@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from time import monotonic, monotonic_ns
 from typing import Any
 
@@ -13,19 +12,21 @@ from tritoncore.backend.hooks import BatchRule
 from tritoncore.backend.layout import BatchLayout
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError
-from tritoncore.messages import InferRequest, InferResponse, OnResponse, Window
+from tritoncore.messages import InferRequest, OnResponse, Window
+from tritoncore.metrics import FailureReason
 from tritoncore.scheduling import options
-from tritoncore.scheduling.batcher import DynamicBatcher
+from tritoncore.scheduling.batcher import DynamicBatcher, guarded
 from tritoncore.scheduling.dispatcher import Dispatcher
 from tritoncore.scheduling.ensemble import Ensemble
 from tritoncore.scheduling.instance import InstanceRunner
-from tritoncore.scheduling.job import FailureReason, Job
+from tritoncore.scheduling.job import Job
 from tritoncore.scheduling.nesting import refuse_deadlock
 from tritoncore.scheduling.policy import Drop, Policy
 from tritoncore.scheduling.runtime import Runtime
 from tritoncore.scheduling.sequence_inputs import SequenceInputs
 from tritoncore.scheduling.sequences import SequenceBatcher
 from tritoncore.scheduling.signature import Signature
+from tritoncore.scheduling.warmup import run_uncounted
 from tritoncore.tensors import Array
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class ServedModel:
         self._drained = False
 
         def make_policy(drop: Drop) -> Policy:
-            rule = batch_rule and self._guarded(batch_rule)
+            rule = batch_rule and guarded(batch_rule, name)
             if config.HasField("sequence_batching"):
                 inputs = SequenceInputs(config, initial_state or {})
                 return SequenceBatcher(config, drop, inputs, rule)
@@ -85,7 +86,7 @@ class ServedModel:
         self._dispatcher: Dispatcher | None = None
         self.scheduler: Dispatcher | Ensemble
         if config.HasField("ensemble_scheduling"):
-            self.scheduler = Ensemble(config, runtime.settings.stream_window)
+            self.scheduler = Ensemble(self)
         else:
             self.scheduler = self._dispatcher = Dispatcher(self, make_policy)
 
@@ -110,9 +111,9 @@ class ServedModel:
         except ServingError:
             self.stats.record_failure(reason, 0)
             raise
-        if runtime.tracer.active:
-            parent = parents[0].trace if parents else None
-            job.trace = runtime.tracer.start(self.name, self.version, request, parent)
+        parent_trace = parents[0].trace if parents else None
+        if parent_trace or (runtime.tracer.active and not parents):
+            job.trace = runtime.tracer.start(self.name, self.version, request, parent_trace)
         try:
             if self._cached:
                 runtime.cache.serve(job, self.scheduler.enqueue)
@@ -187,13 +188,7 @@ class ServedModel:
 
     @property
     def unready_reason(self) -> str:
-        if self._dispatcher is None:
-            return next(
-                filter(None, map(self._step_problem, self.config.ensemble_scheduling.step)), ""
-            )
-        if any(instance.is_up for instance in self.instances):
-            return ""
-        return "; ".join(dict.fromkeys(instance.reason for instance in self.instances))
+        return self.scheduler.unready_reason()
 
     @property
     def ready(self) -> bool:
@@ -210,15 +205,10 @@ class ServedModel:
 
     @property
     def labels(self) -> dict[str, list[str]]:
-        """By output. An ensemble's outputs without labels take those of the steps that make them."""
-        inherited = {}
-        for step in self.config.ensemble_scheduling.step:
-            with suppress(ServingError):
-                given = self._step_model(step).labels
-                inherited |= {
-                    to: given[name] for name, to in step.output_map.items() if name in given
-                }
-        return inherited | self._labels
+        """By output. An ensemble's outputs inherit those of the steps that make them."""
+        if isinstance(self.scheduler, Ensemble):
+            return self.scheduler.inherited_labels() | self._labels
+        return self._labels
 
     def metadata(self) -> dict[str, Any]:
         platform = self.config.platform or self.config.backend
@@ -226,14 +216,7 @@ class ServedModel:
 
     def continues(self, sequence_id: int | str) -> bool:
         """Whether the sequence is open here, or for an ensemble at one of its steps."""
-        if self._dispatcher:
-            with self.runtime.lock:
-                return self._dispatcher.policy.continues(sequence_id)
-        for step in self.config.ensemble_scheduling.step:
-            with suppress(ServingError):
-                if self._step_model(step, sequence_id).continues(sequence_id):
-                    return True
-        return False
+        return self.scheduler.continues(sequence_id)
 
     def add_instance(self, instance: InstanceRunner) -> None:
         assert self._dispatcher
@@ -259,36 +242,7 @@ class ServedModel:
         self._abandon(held(), f"instance '{instance.name}' was removed")
 
     async def warm_up(self, instance: InstanceRunner, requests: list[InferRequest]) -> None:
-        errors: list[ServingError] = []
-        ended = asyncio.Semaphore(0)
-
-        def make_job(request: InferRequest) -> Job:
-            def on_response(response: InferResponse) -> None:
-                errors.extend(filter(None, [response.error]))
-                if response.final:
-                    ended.release()
-                else:
-                    job.mark_read()
-
-            shapes = [tensor.shape for tensor in request.inputs.values()]
-            rows = shapes[0][0] if self.config.max_batch_size and shapes else 1
-            job = Job(self, request, self.signature.output_names, rows, on_response)
-            job.counted = False
-            if self.decoupled:
-                job.open_stream(self.runtime.settings.stream_window, 0)
-            return job
-
-        jobs = [make_job(request) for request in requests]
-        with self.runtime.lock:
-            instance.run(jobs, monotonic_ns())
-        while instance.executions:
-            await asyncio.sleep(0.001)
-        for job in jobs:
-            if job.rescheduled:  # One pass is warm-up enough.
-                job.respond()
-            await ended.acquire()
-        if errors:
-            raise errors[0]
+        await run_uncounted(self, instance, requests)
 
     async def drain(self, timeout: float) -> None:
         if self._drained:
@@ -318,18 +272,6 @@ class ServedModel:
         for job in jobs:
             job.abandon(ServingError(f"{why} before the request finished", Code.UNAVAILABLE))
 
-    def _step_model(self, step: Any, sequence_id: int | str = 0) -> ServedModel:
-        version = str(step.model_version) if step.model_version >= 0 else ""
-        namespace = step.model_namespace or self.namespace
-        return self.runtime.route(step.model_name, version, sequence_id, namespace)
-
-    def _step_problem(self, step: Any) -> str:
-        try:
-            reason = self._step_model(step).unready_reason
-        except ServingError as error:
-            reason = error.message
-        return reason and f"its step '{step.model_name}' is not ready: {reason}"
-
     def _uses_cache(self) -> bool:
         if not self.config.response_cache.enable:
             return False
@@ -342,21 +284,5 @@ class ServedModel:
         logger.warning("response_cache has no effect on model '%s': %s", self.name, problem)
         return False
 
-    def _guarded(self, rule: BatchRule) -> BatchRule:
-        """A rule that raises must not stop the queue."""
-        reported = False
-
-        def guarded(batch: Sequence[Any], request: Any) -> bool:
-            nonlocal reported
-            try:
-                return rule(batch, request)
-            except Exception:
-                if not reported:
-                    reported = True
-                    logger.exception("The batch rule of model '%s' failed", self.name)
-                return False
-
-        return guarded
-
     def _idle_times(self) -> dict[str, tuple[int, int]]:
-        return {instance.name: instance.idle_times() for instance in self.instances}
+        return {instance.name: instance.idle_times() for instance in tuple(self.instances)}

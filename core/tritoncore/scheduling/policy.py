@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from tritoncore.errors import ServingError
-from tritoncore.scheduling.job import FailureReason, Job
+from tritoncore.metrics import FailureReason
+from tritoncore.scheduling.job import Job
 
 if TYPE_CHECKING:
     from tritoncore.scheduling.instance import InstanceRunner

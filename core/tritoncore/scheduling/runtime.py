@@ -25,22 +25,17 @@ logger = logging.getLogger(__name__)
 
 
 class Runtime:
-    def __init__(
-        self,
-        settings: Settings,
-        metrics: Metrics,
-        tracer: Tracer,
-        find: Callable[[str, str, str | None], ServedModel],
-    ) -> None:
-        """`find` gives the model that is routed to, by name, version and caller's namespace."""
+    find: Callable[[str, str, str | None], ServedModel]
+    """The repository's look-up, by name, version and caller's namespace. The engine sets it."""
+
+    def __init__(self, settings: Settings, metrics: Metrics, tracer: Tracer) -> None:
         self.settings = settings
         self.metrics = metrics
         self.tracer = tracer
-        self.find = find
         self.loop = asyncio.get_running_loop()
         self.mailbox = Mailbox(self.loop)
         self.alarms = Alarms(self.loop)
-        self.cache = ResponseCache(settings.response_cache_bytes)
+        self.cache = cache = ResponseCache(settings.response_cache_bytes)
         # One lock for every queue, so that claiming a batch and its resources is a single step.
         # It is held for microseconds, and never around a callback or a backend's code.
         self.lock = Lock()
@@ -49,6 +44,12 @@ class Runtime:
         self.draining: list[ServedModel] = []
         self.held_bytes = 0
         self.fatal_reason = ""
+        metrics.watch("tritoncore_held_bytes", "Bytes of requests held", lambda: self.held_bytes)
+        if cache.limit:
+            metrics.watch(
+                "nv_cache_util", "Share of the cache in use", lambda: cache.nbytes / cache.limit
+            )
+            metrics.watch("nv_cache_num_entries", "Responses in the cache", cache.entry_count)
 
     def hold_bytes(self, count: int) -> None:
         limit = self.settings.max_held_bytes

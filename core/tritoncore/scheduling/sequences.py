@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING
 from tritoncore.backend.hooks import BatchRule
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError, invalid
+from tritoncore.metrics import FailureReason
 from tritoncore.scheduling.alarms import NEVER
 from tritoncore.scheduling.batcher import BatchFormer
-from tritoncore.scheduling.job import FailureReason, Job
+from tritoncore.scheduling.job import Job
 from tritoncore.scheduling.policy import Drop, Policy
 from tritoncore.scheduling.sequence_inputs import SequenceInputs
 from tritoncore.tensors import Tensor

@@ -141,6 +141,10 @@ class Signature:
         shape = tensor.shape
         if shape == port.inner_shape == ():
             return tensor.reshape(port.shape)
+        is_shape_tensor = self._max_rows and not port.batched
+        # It may lead with the batch size, as a value or as an axis.
+        if is_shape_tensor and (shape == (port.dims[0] + 1,) or shape[1:] == port.dims):
+            return tensor
         mended = port.with_batch_axis_mended(tensor)
         if from_ensemble and mended is not tensor:
             return mended

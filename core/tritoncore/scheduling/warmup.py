@@ -1,0 +1,51 @@
+"""Runs warm-up requests on an instance that is not serving yet."""
+
+from __future__ import annotations
+
+import asyncio
+from time import monotonic_ns
+from typing import TYPE_CHECKING
+
+from tritoncore.errors import ServingError
+from tritoncore.messages import InferRequest, InferResponse
+from tritoncore.scheduling.instance import InstanceRunner
+from tritoncore.scheduling.job import Job
+
+if TYPE_CHECKING:
+    from tritoncore.scheduling.model import ServedModel
+
+
+async def run_uncounted(
+    model: ServedModel, instance: InstanceRunner, requests: list[InferRequest]
+) -> None:
+    """One execution, which no metric sees. The inputs are as the model takes them."""
+    errors: list[ServingError] = []
+    ended = asyncio.Semaphore(0)
+
+    def make_job(request: InferRequest) -> Job:
+        def on_response(response: InferResponse) -> None:
+            errors.extend(filter(None, [response.error]))
+            if response.final:
+                ended.release()
+            else:
+                job.mark_read()
+
+        shapes = [tensor.shape for tensor in request.inputs.values()]
+        rows = shapes[0][0] if model.config.max_batch_size and shapes else 1
+        job = Job(model, request, model.signature.output_names, rows, on_response)
+        job.counted = False
+        if model.decoupled:
+            job.open_stream(model.runtime.settings.stream_window, 0)
+        return job
+
+    jobs = [make_job(request) for request in requests]
+    with model.runtime.lock:
+        instance.run(jobs, monotonic_ns())
+    while instance.executions:
+        await asyncio.sleep(0.001)
+    for job in jobs:
+        if job.rescheduled:  # One pass is warm-up enough.
+            job.respond()
+        await ended.acquire()
+    if errors:
+        raise errors[0]
