@@ -128,12 +128,19 @@ class BatchLayout:
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def _join_shapes(self, name: str, parts: list[Tensor], requests: Sequence[Request]) -> Array:
-        """A shape tensor is batched in its first value, which a client may give or leave out."""
+        """A shape tensor is batched in its first value.
+
+        A client gives the sizes alone, after its batch size, or once for each of its rows.
+        """
         length = self._shape_inputs[name]
-        given = [on_host(part).reshape(-1) for part in parts]
-        sizes = [values[1:] if len(values) == length + 1 else values for values in given]
+        sizes: list[Array] = []
+        for given in map(on_host, parts):
+            if given.ndim > 1:
+                sizes.extend(given.reshape(len(given), -1))
+            else:
+                sizes.append(given[1:] if given.size == length + 1 else given)
         if any(not np.array_equal(other, sizes[0]) for other in sizes[1:]):
-            raise ServingError(f"the requests of a batch must agree on the shape tensor '{name}'")
+            raise invalid(f"the rows of a batch must agree on the shape tensor '{name}'")
         return np.insert(sizes[0], 0, sum(request.rows for request in requests))
 
     def _derive(self, rule: BatchInput, requests: Sequence[Request]) -> Array:

@@ -147,7 +147,7 @@ def invalid(message: str) -> ServingError:
 def _warn_of_unused_settings(model: ModelContext) -> None:
     # Other parts of the server read parameters too, so only near misses are suspect.
     for key in model.parameters.keys() - _PARAMETERS:
-        for meant in difflib.get_close_matches(key, _PARAMETERS, n=1, cutoff=0.75):
+        for meant in difflib.get_close_matches(key, _PARAMETERS, n=1, cutoff=0.7):
             model.logger.warning("the parameter '%s' has no effect; did you mean '%s'?", key, meant)
     optimization = model.config.optimization
     unused = [f"cuda.{field.name}" for field, _ in optimization.cuda.ListFields()]

@@ -1,0 +1,31 @@
+"""Turns text into MiniLM's three inputs."""
+
+from pathlib import Path
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from tokenizers import Padding, Tokenizer, Truncation
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        tokenizer = Tokenizer.from_file(str(Path(__file__).parent / "tokenizer.json"))
+        tokenizer.truncation = Truncation(max_length=256)
+        # Only requests of one length can share a batch, so keep the lengths few.
+        tokenizer.padding = Padding(pad_to_multiple_of=16)
+        self.tokenizer = tokenizer.compile()
+
+    def execute(self, requests):
+        return [self.tokenize(request) for request in requests]
+
+    def tokenize(self, request):
+        texts = pb_utils.get_input_tensor_by_name(request, "text").as_numpy()
+        rows = self.tokenizer.encode_batch([text.decode(errors="replace") for text in texts.flat])
+        columns = {
+            "input_ids": [row.ids for row in rows],
+            "attention_mask": [row.attention_mask for row in rows],
+            "token_type_ids": [row.type_ids for row in rows],
+        }
+        return pb_utils.InferenceResponse(
+            [pb_utils.Tensor(name, np.array(values, np.int64)) for name, values in columns.items()]
+        )

@@ -1,0 +1,190 @@
+import os
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.support.repository import parameter
+from tests.support.waiting import wait_until
+from tritoncore.backend import ServingError
+from tritoncore_onnx import library, sessions
+from tritoncore_onnx.library import ort
+from tritoncore_onnx.options import CPU, CUDA, TENSORRT
+
+
+def accelerator(name, kind="gpu", **options):
+    entries = " ".join(f'parameters {{ key: "{k}" value: "{v}" }}' for k, v in options.items())
+    return f'{kind}_execution_accelerator {{ name: "{name}" {entries} }}'
+
+
+def accelerators(*entries):
+    return f"optimization {{ execution_accelerators {{ {' '.join(entries)} }} }}"
+
+
+def thread_ids():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+def test_tritons_parameters_reach_the_session(load):
+    options = load(
+        "optimization { graph { level: -1 } }",
+        parameter("execution_mode", 1),
+        parameter("inter_op_thread_count", 3),
+        parameter("enable_mem_arena", 0),
+        parameter("enable_mem_pattern", "false"),
+        parameter("session.use_device_allocator_for_initializers", 1),
+        parameter("session.intra_op.allow_spinning", 1),
+        parameter("memory.enable_memory_arena_shrinkage", "cpu:0"),
+    ).state.options
+    session = options.for_session(2)
+    assert session.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    assert session.execution_mode == ort.ExecutionMode.ORT_PARALLEL
+    assert session.inter_op_num_threads == 3
+    assert not session.enable_cpu_mem_arena
+    assert not session.enable_mem_pattern
+    assert session.get_session_config_entry("session.use_device_allocator_for_initializers") == "1"
+    assert session.get_session_config_entry("session.intra_op.allow_spinning") == "1"
+    assert options.for_run().get_run_config_entry("memory.enable_memory_arena_shrinkage") == "cpu:0"
+
+
+def test_accelerators_become_providers_on_the_instances_gpu(load):
+    tensorrt = accelerator(
+        "tensorrt",
+        precision_mode="FP16",
+        max_workspace_size_bytes=1 << 32,
+        int8_calibration_table_name="table",
+        trt_engine_cache_enable=1,
+        trt_dla_core=1,
+    )
+    model = load(
+        accelerators(accelerator("cuda", gpu_mem_limit=2, arena_extend_strategy=1), tensorrt),
+        parameter("cudnn_conv_algo_search", 1),
+        parameter("gpu_mem_limit", 1),
+    )
+    assert model.state.options.providers(None) == [(CPU, {})]
+    assert model.state.options.providers(1) == [
+        (
+            TENSORRT,
+            {
+                "device_id": "1",
+                "trt_fp16_enable": "True",
+                "trt_max_workspace_size": "4294967296",
+                "trt_int8_calibration_table_name": "table",
+                "trt_engine_cache_enable": "True",
+                "trt_dla_core": "1",
+            },
+        ),
+        (
+            CUDA,
+            {
+                "device_id": "1",
+                "cudnn_conv_algo_search": "HEURISTIC",
+                "arena_extend_strategy": "kSameAsRequested",
+                "gpu_mem_limit": "2",
+            },
+        ),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (parameter("intra_op_thread_count", -1), "intra_op_thread_count is '-1'"),
+        (parameter("execution_mode", "parallel"), "execution_mode is 'parallel'"),
+        (accelerators(accelerator("rocm")), "use cuda or tensorrt"),
+        (accelerators(accelerator("dnnl", "cpu")), "use openvino"),
+        (accelerators(accelerator("openvino", "cpu")), "OpenVINO provider did not load"),
+        (accelerators(accelerator("cuda", device_id=1)), "cannot set device_id"),
+        (accelerators(accelerator("cuda", enable_cuda_graph=1)), "enable_cuda_graph is not"),
+        (accelerators(accelerator("tensorrt", precision_mode="FP4")), "precision_mode is 'FP4'"),
+        (accelerators(accelerator("tensorrt", workspace=1)), "no parameter 'workspace'"),
+        ('model_operations { op_library_filename: "missing_ops.so" }', "missing_ops.so"),
+        ("model_transaction_policy { decoupled: true }", "cannot be decoupled"),
+    ],
+)
+def test_a_bad_setting_fails_the_load_by_name(load, instances, line, message):
+    with pytest.raises(ServingError, match=message):
+        instances(load(line), 1)
+
+
+def test_settings_without_effect_are_named(load, caplog):
+    lines = parameter("intra_op_num_threads", 1), "optimization { cuda { graphs: true } }"
+    load(*lines, parameter("owner", "search"), settings={"threads": "2"})
+    assert "did you mean 'intra_op_thread_count'" in caplog.text
+    assert "optimization.cuda.graphs has no effect" in caplog.text
+    assert "'threads' has no effect" in caplog.text
+    assert "owner" not in caplog.text
+
+
+def test_a_gpu_instance_never_falls_back_to_the_cpu(load, instances):
+    with pytest.raises(ServingError, match=r"CUDA provider did not load|on GPU 99"):
+        instances(load(), 1, device_id=99)
+
+
+def test_onnx_runtimes_own_fallback_is_off_and_its_answer_is_checked(load, instances, monkeypatch):
+    calls = []
+
+    def cpu_session(*_, **options):
+        calls.append(options)
+        return SimpleNamespace(get_providers=lambda: [CPU])
+
+    model = load()
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA, CPU])
+    monkeypatch.setattr(ort, "InferenceSession", cpu_session)
+    monkeypatch.setattr(sessions, "preload_cuda", lambda: None)
+    with pytest.raises(ServingError, match="CUDA provider did not load"):
+        instances(model, 1, device_id=0)
+    assert calls == [{"enable_fallback": 0}]
+
+
+def test_two_wheels_are_told_how_to_repair(monkeypatch):
+    monkeypatch.setattr(library, "_is_installed", lambda name: True)
+    assert "both installed" in library.advise_on_cuda()
+
+
+@pytest.mark.parametrize("cpus", [8, 16, 64])
+@pytest.mark.parametrize("count", [1, 2, 8])
+def test_one_pool_spans_the_budget_whatever_the_instance_count(load, instances, cpus, count):
+    model, before = load(cpus=cpus), thread_ids()
+    opened = instances(model, count)
+    pool = thread_ids() - before
+    # The thread that calls a session works too.
+    assert len(pool) == cpus - 1
+    if hasattr(os, "sched_getaffinity"):
+        assert all(os.sched_getaffinity(thread) == os.sched_getaffinity(0) for thread in pool)
+    for instance in opened:
+        instance.close()
+    wait_until(lambda: not thread_ids() & pool, "the pool to end")
+
+
+@pytest.mark.parametrize(
+    ("lines", "settings"),
+    [
+        ([parameter("intra_op_thread_count", 3)], {"intra_op_thread_count": "5"}),
+        ([], {"intra_op_thread_count": "3"}),
+    ],
+)
+def test_a_users_thread_count_wins_and_is_for_each_instance(load, instances, lines, settings):
+    model, before = load(*lines, cpus=16, settings=settings), thread_ids()
+    opened = instances(model, 2)
+    assert len(thread_ids() - before) == len(opened) * 2
+
+
+def test_the_pool_is_used_until_every_core_has_a_batch(load, instances, monkeypatch):
+    first, second = instances(load(cpus=2), 2)
+    threads, run = [], ort.InferenceSession.run
+
+    def spy(session, *arguments):
+        threads.append(session.get_session_options().intra_op_num_threads)
+        if len(threads) == 1:
+            second.execute(batch)
+        return run(session, *arguments)
+
+    monkeypatch.setattr(ort.InferenceSession, "run", spy)
+    inputs = {"x": np.ones((1, 2), np.float32)}
+    batch = MagicMock(output_names=lambda: ["y"], run=lambda model: model(inputs))
+    first.execute(batch)
+    second.execute(batch)
+    assert threads == [2, 1, 2]
