@@ -8,6 +8,7 @@ from typing import Any
 from tritoncore.errors import invalid
 from tritoncore.messages import InferRequest
 
+MAX_PARAMETERS = 1024
 _UINT64_END = 1 << 64
 _INT64_MIN = -(1 << 63)
 # Each frontend reads these for itself; no model sees them.
@@ -16,6 +17,10 @@ _FRONTEND_SWITCHES = frozenset({"binary_data_output", "triton_enable_empty_final
 
 def apply_parameters(request: InferRequest, parameters: Mapping[str, Any]) -> None:
     """Moves the reserved parameters into the request's fields, and keeps the rest for the model."""
+    if len(parameters) > MAX_PARAMETERS:
+        raise invalid(
+            f"the request has {len(parameters)} parameters; the limit is {MAX_PARAMETERS}"
+        )
     for name, value in parameters.items():
         if name == "sequence_id":
             request.sequence_id = value if type(value) is str else _sequence_number(value)

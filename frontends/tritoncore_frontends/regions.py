@@ -91,15 +91,20 @@ class CudaRegion:
     """A client's GPU allocation, opened through its CUDA IPC handle. Opening it blocks."""
 
     def __init__(self, name: str, handle: bytes, device_id: int, byte_size: int) -> None:
-        from tritoncore.backend import cuda
+        from tritoncore.backend.cuda import CudaTensor
 
         self.name = name
         self.device_id = device_id
         self.byte_size = byte_size
         try:
-            self._memory = cuda.open_ipc(handle, device_id, byte_size)
+            self._memory = CudaTensor.open_ipc(handle, device_id)
         except ServingError as error:
             raise invalid(f"cannot open CUDA shared memory region '{name}': {error}") from None
+        if byte_size > self._memory.nbytes:
+            raise invalid(
+                f"CUDA shared memory region '{name}' declares {byte_size} bytes, "
+                f"but its allocation has {self._memory.nbytes}"
+            )
 
     def status(self) -> dict[str, Any]:
         return {"name": self.name, "device_id": self.device_id, "byte_size": self.byte_size}
@@ -111,7 +116,7 @@ class CudaRegion:
         dtype = dtype_of(name, datatype)
         # A kernel that reads unaligned memory raises an error that no context survives.
         if dtype.hasobject or offset % dtype.itemsize:
-            raw = self._memory.tensor(offset, (size,), DTYPES["UINT8"]).to_host()
+            raw = self._memory.view(offset, (size,), DTYPES["UINT8"]).to_host()
             return from_raw(name, datatype, shape, raw.data)
         needed = element_count(name, shape) * dtype.itemsize
         if size != needed:
@@ -119,22 +124,25 @@ class CudaRegion:
                 f"input '{name}' has {size} bytes in shared memory region '{self.name}', "
                 f"but {datatype} with the shape {list(shape)} takes {needed}"
             )
-        tensor: Tensor = self._memory.tensor(offset, tuple(shape), dtype)
-        return tensor
+        return self._memory.view(offset, tuple(shape), dtype)
 
     def write(self, tensor: Tensor, offset: int) -> None:
-        self._memory.write(offset, to_raw(tensor) if isinstance(tensor, np.ndarray) else tensor)
+        from tritoncore.backend.cuda import CudaTensor
+
+        if not isinstance(tensor, CudaTensor):
+            tensor = np.frombuffer(to_raw(on_host(tensor)), np.uint8)
+        self._memory.view(offset, tensor.shape, tensor.dtype).write(tensor)
 
 
 def _open_object(name: str, key: str) -> int:
     # The standard library's public wrapper maps the object, and unlinks it when the process ends.
-    from _posixshmem import shm_open
+    from _posixshmem import shm_open  # type: ignore[import-not-found]
 
     bare = key.removeprefix("/")
     if bare in ("", ".", "..") or "/" in bare or not bare.isprintable():
         raise invalid(f"shared memory region '{name}' needs a key like '/name', not {key!r:.80}")
     try:
-        return shm_open(f"/{bare}", os.O_RDWR, 0o600)
+        return int(shm_open(f"/{bare}", os.O_RDWR, 0o600))
     except OSError as error:
         raise invalid(
             f"cannot open the object {key!r:.300} for shared memory region '{name}': "

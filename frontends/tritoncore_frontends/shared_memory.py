@@ -28,7 +28,7 @@ _registries: "WeakKeyDictionary[Engine, SharedMemory]" = WeakKeyDictionary()
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The part of a region that one tensor may use. It keeps the region open."""
+    """The part of a region that one tensor may use. It keeps the region open. For any thread."""
 
     region: Region
     offset: int
@@ -37,6 +37,9 @@ class Span:
     @property
     def on_device(self) -> bool:
         return isinstance(self.region, CudaRegion)
+
+    def read(self, name: str, datatype: str, shape: Sequence[int]) -> Tensor:
+        return self.region.read(name, datatype, shape, self.offset, self.byte_size)
 
     def write(self, name: str, tensor: Tensor) -> dict[str, str | int]:
         """Stores the output `name`. Returns the parameters that describe it in the response."""
@@ -116,7 +119,7 @@ class SharedMemory:
         # The engine would refuse the request too, but only after the copy had been made.
         self._engine.hold_bytes(request.nbytes)
         self._engine.release_bytes(request.nbytes)
-        return span.region.read(name, datatype, shape, span.offset, span.byte_size)
+        return span.read(name, datatype, shape)
 
     def _select(self, kind: Kind, name: str) -> list[Region]:
         return [

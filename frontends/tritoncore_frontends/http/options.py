@@ -1,0 +1,84 @@
+"""The HTTP frontend's flags, and those that every frontend shares."""
+
+import argparse
+
+from tritoncore.cli.flags import add_switch, integer, number
+from tritoncore_frontends.access import add_restriction_flags
+from tritoncore_frontends.limits import add_limit_flags
+from tritoncore_frontends.parameters import header_pattern
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("HTTP")
+
+    def add(flag: str, metavar: str, help: str, **options: object) -> None:
+        if "default" in options:
+            help += " Default: %(default)s."
+        group.add_argument(flag, metavar=metavar, help=help, **options)  # type: ignore[arg-type]
+
+    add_switch(group, "--allow-http", True, "Listen for HTTP requests. Default: true.")
+    add("--http-address", "HOST", "The address to listen on.", default="0.0.0.0")
+    add("--http-port", "PORT", "The port to listen on.", type=integer(0, 65535), default=8000)
+    add_switch(
+        group, "--reuse-http-port", False, "Share the port with other servers that set this flag."
+    )
+    add(
+        "--http-thread-count",
+        "N",
+        "How many large bodies are compressed or converted at once, beside the event loop.",
+        type=integer(1),
+        default=4,
+    )
+    add(
+        "--http-max-input-size",
+        "BYTES",
+        "The largest request body, before and after decompression.",
+        type=integer(1),
+        default=64 << 20,
+    )
+    add(
+        "--http-max-header-size",
+        "BYTES",
+        "The most that a request's path and headers may take.",
+        type=integer(1024),
+        default=64 << 10,
+    )
+    add(
+        "--http-max-json-depth",
+        "N",
+        "How deeply a request's JSON may nest.",
+        type=integer(4, 500),
+        default=100,
+    )
+    add(
+        "--http-header-timeout-secs",
+        "SECONDS",
+        "How long a client may take over its headers, or pause within a body; 0 for no limit.",
+        type=number,
+        default=30,
+    )
+    add(
+        "--http-header-forward-pattern",
+        "REGEX",
+        "Headers whose names match become parameters of the inference request.",
+        type=header_pattern,
+    )
+    add_restriction_flags(group, "--http-restricted-api")
+    add(
+        "--http-allowed-origin",
+        "ORIGIN",
+        "Accept control requests from web pages of this origin, such as "
+        "https://console.example.com. May be repeated.",
+        action="append",
+    )
+    add_switch(group, "--http-use-ssl", False, "Serve HTTPS.")
+    add_switch(group, "--http-use-ssl-mutual", False, "Serve HTTPS to clients with a certificate.")
+    add("--http-server-cert", "PATH", "The server's certificate chain, in PEM form.")
+    add("--http-server-key", "PATH", "The server's private key, in PEM form.")
+    add("--http-root-cert", "PATH", "The authorities that sign clients' certificates, in PEM form.")
+
+    shared = parser.add_argument_group("HTTP and gRPC")
+    add_switch(
+        shared, "--allow-client-shm", False, "Let clients register system and CUDA shared memory."
+    )
+    add_limit_flags(shared)

@@ -1,0 +1,55 @@
+"""A request body that takes more than one read to arrive."""
+
+import numpy as np
+
+from tritoncore.errors import Code, ServingError
+from tritoncore_frontends.http.exchange import Buffer, Exchange
+
+JSON_LENGTH = b"inference-header-content-length"
+_ALIGNMENT = 64
+
+
+def too_large(limit: int, what: str = "the request body") -> ServingError:
+    return ServingError(
+        f"{what} is larger than the limit of {limit} bytes (--http-max-input-size)", Code.TOO_LARGE
+    )
+
+
+class Upload:
+    """Bytes count toward the server's limit as they arrive, not as they are promised."""
+
+    __slots__ = ("_buffer", "_exchange", "_limit", "missing")
+
+    def __init__(self, exchange: Exchange, limit: int) -> None:
+        self._exchange = exchange
+        self._limit = limit
+        self.missing = int(exchange.headers.get(b"content-length", 0))
+        """Bytes still to come; 0 throughout for a chunked body."""
+        self._buffer: memoryview | bytearray = bytearray()
+        if self.missing > limit:
+            raise too_large(limit)
+        if self.missing:
+            self._buffer = _aligned(self.missing, exchange.headers.get(JSON_LENGTH, b"").strip())
+
+    def add(self, data: Buffer) -> None:
+        buffer = self._buffer
+        self._exchange.hold(len(data))
+        if isinstance(buffer, memoryview):
+            start = len(buffer) - self.missing
+            buffer[start : start + len(data)] = data
+            self.missing -= len(data)
+        elif len(buffer) + len(data) > self._limit:
+            raise too_large(self._limit)
+        else:
+            buffer.extend(data)
+
+    def body(self) -> memoryview:
+        return memoryview(self._buffer)
+
+
+def _aligned(size: int, json_length: bytes) -> memoryview:
+    """Untouched memory, placed so that the tensor behind the JSON needs no copy to be aligned."""
+    tensor_start = int(json_length) if json_length.isdigit() and len(json_length) < 20 else 0
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    padding = -(memory.__array_interface__["data"][0] + tensor_start) % _ALIGNMENT
+    return memory.data[padding : padding + size]
