@@ -343,4 +343,4 @@ def _changes_decoupling(copy: LoadedVersion, steps_decoupled: bool) -> bool:
 
 def _unloads_first(config: ModelConfig) -> bool:
     option = config.parameters.get("tritoncore.unload_before_reload")
-    return option is not None and option.string_value.lower() in ("true", "1", "on", "yes")
+    return option is not None and option.string_value.lower() in ("true", "1")

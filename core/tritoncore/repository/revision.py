@@ -1,14 +1,16 @@
 """A model's files and config, as they were at one moment."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tritoncore.config import (
+    ConfigError,
     Problem,
     apply_defaults,
+    locate,
     parse_config_json,
     read_config,
     require_valid,
@@ -63,15 +65,25 @@ class Revision:
             self.config = self._read_config()
             if (folder := run_agents(self.config, self.folder, stack)) != self.folder:
                 self._move_to(folder, config_name)
-            apply_defaults(self.config, name)
-            self.versions = layout.select_versions(self.config, layout.version_numbers(self.folder))
-            resolve_backend(self.config, layout.version_file_names(self.folder))
+            with self.locating_errors():
+                apply_defaults(self.config, name)
+                available = layout.version_numbers(self.folder)
+                self.versions = layout.select_versions(self.config, available)
+                resolve_backend(self.config, layout.version_file_names(self.folder))
             self.warn(require_valid(self.config, source=self.config_path, complete=False))
             self._stack = stack.pop_all()
 
     @property
     def is_ensemble(self) -> bool:
         return self.config.HasField("ensemble_scheduling")
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Adds the file and the line to config errors."""
+        try:
+            yield
+        except ConfigError as error:
+            raise ConfigError(locate(error.problems, self.config_path)) from None
 
     def warn(self, problems: list[Problem]) -> None:
         for problem in problems:

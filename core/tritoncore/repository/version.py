@@ -127,7 +127,8 @@ class LoadedVersion:
         layout.read_labels(revision.folder, config)
 
         if (lifetime := self._backend.hooks.tritoncore_model(model=context)) is not None:
-            context.state = self._stack.enter_context(lifetime)
+            with revision.locating_errors():
+                context.state = self._stack.enter_context(lifetime)
         config = context.config
         apply_defaults(config, revision.name)
         revision.warn(require_valid(config, source=revision.config_path))
