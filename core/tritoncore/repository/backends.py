@@ -107,7 +107,12 @@ class Backends:
         given = self._settings.backend_config
         context = BackendContext(
             name=name,
-            config={**given.get("", {}), **given.get(plugin_name, {}), **given.get(name, {})},
+            config={
+                "min-compute-capability": str(self._settings.min_supported_compute_capability),
+                **given.get("", {}),
+                **given.get(plugin_name, {}),
+                **given.get(name, {}),
+            },
             directory=Path(self._settings.backend_directory).absolute(),
             cpu_budget=self._cpu_budget,
             services=self._services,

@@ -49,13 +49,10 @@ class Entry:
         """Why an ensemble that is loaded cannot serve."""
 
     @property
-    def ready(self) -> bool:
-        return bool(self.routes) and all(model.ready for model in self.routes.values())
-
-    @property
     def spoils_readiness(self) -> bool:
         if self.versions:
-            return not all(copy.served.ready for copy in self.versions.values())
+            # An ensemble's steps answer for themselves, and may have been unloaded on purpose.
+            return not self.steps and not all(c.served.ready for c in self.versions.values())
         return self.required and self.failure is not None
 
     def publish(self) -> None:
@@ -65,7 +62,8 @@ class Entry:
             return
         self.routes = {str(n): copy.served for n, copy in sorted(self.versions.items())}
         # After a rollback, a higher version may be loaded only because an ensemble pins it.
-        self.routes[""] = self.versions[max(self.revision.versions)].served
+        if newest := self.versions.get(max(self.revision.versions)):
+            self.routes[""] = newest.served
 
     def refusal(self, version: str) -> ServingError:
         """Why there is no route."""

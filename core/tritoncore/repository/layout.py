@@ -120,7 +120,8 @@ def _stamps(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple
                 # The change time catches a copy that preserved the size and modification time.
                 status = entry.stat()
                 yield path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        except (FileNotFoundError, PermissionError):
+        except OSError:
+            # A dangling link, or a file that is going. If it matters, the load will say so.
             yield path, None
 
 

@@ -8,8 +8,8 @@ their requests.
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from contextlib import nullcontext
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,8 +34,6 @@ class Load:
 
     override: Override | None = field(default_factory=Override)
     """None keeps the one that it was last loaded with."""
-    nested: bool = False
-    """A running load may be waiting for this one, so it must not queue for a loading slot."""
     on_demand: bool = False
     """For an inference request: it neither repeats a failure nor affects readiness."""
 
@@ -56,7 +54,7 @@ class Loader:
         self._backends = backends
         self._slots = asyncio.Semaphore(max(1, settings.model_load_thread_count))
         self._tasks: set[asyncio.Task[None]] = set()
-        self._stopping = asyncio.Event()
+        self._stopping = False
 
     def load(self, entry: Entry, how: Load) -> asyncio.Future[None]:
         """The load goes on even if the result is cancelled or never awaited."""
@@ -65,10 +63,25 @@ class Loader:
     def unload(self, entry: Entry, *, with_steps: bool = False) -> asyncio.Future[None]:
         return self._operate(entry, self._unload(entry, with_steps))
 
+    @contextmanager
+    def extra_slot(self) -> Iterator[None]:
+        """Lets one more load run, for as long as a running one may be waiting for another."""
+        self._slots.release()
+        try:
+            yield
+        finally:
+            self._spawn(self._take_slot_back())
+
+    async def _take_slot_back(self) -> None:
+        await self._slots.acquire()
+
     async def stop(self, timeout: float) -> bool:
         """Unloads everything, and says whether that ended in time."""
-        self._stopping.set()
+        self._stopping = True
         for entry in self._catalog:
+            # The engine has already given requests and sequences their time.
+            for copy in entry.retiring:
+                copy.stop_draining()
             self.unload(entry)
         deadline = asyncio.get_running_loop().time() + timeout
         while self._tasks and (left := deadline - asyncio.get_running_loop().time()) > 0:
@@ -122,11 +135,7 @@ class Loader:
             entry.attempted_versions = revision.versions
             entry.required |= not how.on_demand
             await self._load_steps(entry, revision, how)
-            if revision.is_ensemble:
-                await self._replace(entry, revision)
-            else:
-                async with nullcontext() if how.nested else self._slots:
-                    await self._replace(entry, revision)
+            await self._replace(entry, revision)
         finally:
             await revision.release()
 
@@ -177,13 +186,18 @@ class Loader:
         ensembles.refuse_cycle(entry, steps)
         entry.steps = list(steps)
 
-        waits: list[asyncio.Future[None]] = []
-        for each in steps:
-            if each.operations or self._settings.model_control_mode != "explicit":
-                waits += map(asyncio.shield, each.operations)
-            else:
-                waits.append(self.load(each, replace(how, override=None)))
-        await asyncio.gather(*waits, return_exceptions=True)
+        await asyncio.gather(
+            *(self._load_step(each, how) for each in steps), return_exceptions=True
+        )
+
+    async def _load_step(self, step: Entry, how: Load) -> None:
+        if step.operations:
+            await asyncio.wait(step.operations)
+            if step.versions or step.failure:
+                return
+        # In the other modes, start-up and polling load every model in their own time.
+        if self._settings.model_control_mode == "explicit":
+            await self.load(step, replace(how, override=None))
 
     async def _replace(self, entry: Entry, revision: Revision) -> None:
         self._refuse_if_stopping()
@@ -196,9 +210,11 @@ class Loader:
             and not _changes_decoupling(copy, decoupled)
         }
         missing = [number for number in revision.versions if number not in kept]
-        if missing and not kept and _unloads_first(revision.config):
+        if missing and (entry.versions or entry.retiring) and _unloads_first(revision.config):
             entry.swapping = True
-            self._switch(entry, {}, entry.revision)
+            pinned = self._pinned(entry)
+            staying = {number: copy for number, copy in pinned.items() if number not in missing}
+            self._switch(entry, staying | kept, entry.revision)
             await asyncio.gather(*map(asyncio.shield, entry.retiring.values()))
 
         opened: dict[int, LoadedVersion] = {}
@@ -209,10 +225,10 @@ class Loader:
                 for runner in await copy.update(revision):
                     self._spawn(copy.remove(runner, self._settings.model_drain_timeout_secs))
         except Exception:
-            await finish_all(map(_discard, opened.values()))
+            await finish_all(copy.close() for copy in opened.values())
             raise
         entry.step_problem = ""
-        self._switch(entry, kept | opened, revision)
+        self._switch(entry, self._pinned(entry) | kept | opened, revision)
         if opened:
             logger.info("loaded model '%s' version %s", entry.name, ", ".join(map(str, opened)))
 
@@ -228,9 +244,11 @@ class Loader:
                 if revision.is_ensemble:
                     await copy.open_ensemble(decoupled=decoupled)
                 else:
-                    await copy.open(self._backends)
+                    async with self._slots:
+                        self._refuse_if_stopping()
+                        await copy.open(self._backends)
             except Exception as error:
-                await _discard(copy)
+                await copy.close()
                 if (retries := retries - 1) < 0:
                     raise
                 logger.warning("model '%s' failed to load; trying again: %s", entry.name, error)
@@ -257,14 +275,15 @@ class Loader:
             if not step.requested and not any(user.versions or user.operations for user in users):
                 await self.unload(step, with_steps=True)
 
+    def _pinned(self, entry: Entry) -> dict[int, LoadedVersion]:
+        numbers = ensembles.pinned_versions(self._catalog, entry) if entry.versions else ()
+        return {number: copy for number, copy in entry.versions.items() if number in numbers}
+
     def _switch(
         self, entry: Entry, versions: dict[int, LoadedVersion], revision: Revision | None
     ) -> None:
-        """Routes to `versions`, and to those that ensembles pin. The other copies retire."""
+        """Routes to `versions`. The other copies retire."""
         before = entry.versions
-        if versions and before.keys() - versions.keys():
-            pinned = ensembles.pinned_versions(self._catalog, entry)
-            versions = {number: before[number] for number in pinned & before.keys()} | versions
         if entry.revision is not revision:
             if entry.revision:
                 self._spawn(entry.revision.release())
@@ -274,13 +293,13 @@ class Loader:
         entry.publish()
         for number, copy in before.items():
             if versions.get(number) is not copy:
+                copy.start_draining(
+                    0 if self._stopping else self._settings.model_drain_timeout_secs
+                )
                 entry.retiring[copy] = self._spawn(self._retire(entry, copy))
 
     async def _retire(self, entry: Entry, copy: LoadedVersion) -> None:
         try:
-            await copy.drain(
-                0 if self._stopping.is_set() else self._settings.model_drain_timeout_secs
-            )
             await copy.close()
         finally:
             del entry.retiring[copy]
@@ -293,13 +312,13 @@ class Loader:
 
     async def _drop_unpinned(self, entry: Entry) -> None:
         async with entry.lock:
-            if entry.revision and entry.versions:
-                wanted = {number: entry.versions[number] for number in entry.revision.versions}
-                self._switch(entry, wanted, entry.revision)
+            if revision := entry.revision:
+                wanted = {n: copy for n, copy in entry.versions.items() if n in revision.versions}
+                self._switch(entry, self._pinned(entry) | wanted, revision)
 
     def _review_users(self, step: Entry) -> None:
         """An ensemble serves only while its steps are loaded and fit it."""
-        if self._stopping.is_set():
+        if self._stopping:
             return
         for user in self._catalog:
             revision = user.revision
@@ -327,13 +346,8 @@ class Loader:
                 self._review_users(entry)
 
     def _refuse_if_stopping(self) -> None:
-        if self._stopping.is_set():
+        if self._stopping:
             raise ServingError("the server is shutting down", Code.UNAVAILABLE)
-
-
-async def _discard(copy: LoadedVersion) -> None:
-    await copy.drain(0)
-    await copy.close()
 
 
 def _changes_decoupling(copy: LoadedVersion, steps_decoupled: bool) -> bool:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import suppress
-from contextvars import ContextVar
 from typing import Any, cast
 
 from tritoncore.backend import Services
@@ -23,14 +22,13 @@ from tritoncore.settings import Settings
 
 logger = logging.getLogger("tritoncore.repository")
 
-_asked_by_backend = ContextVar("asked_by_backend", default=False)
-
 
 class _BackendServices:
-    """The engine's services, marking the loads that a model asks for, perhaps as it loads."""
+    """The engine's services, except that a model which loads another lends it its slot."""
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, repository: "Repository") -> None:
         self._services = services
+        self._repository = repository
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._services, name)
@@ -38,11 +36,8 @@ class _BackendServices:
     async def load_model(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
     ) -> None:
-        token = _asked_by_backend.set(True)
-        try:
+        with self._repository._loader.extra_slot():
             await self._services.load_model(name, config, files)
-        finally:
-            _asked_by_backend.reset(token)
 
 
 class Repository:
@@ -56,7 +51,7 @@ class Repository:
         self._settings = settings
         self._catalog = Catalog()
         self._sources = Sources(settings, self._catalog)
-        services = cast("Services", _BackendServices(engine_services))
+        services = cast("Services", _BackendServices(engine_services, self))
         self._backends = Backends(services, settings, backends)
         self._loader = Loader(runtime, settings, self._catalog, self._sources, self._backends)
         self._opened = asyncio.Event()
@@ -144,7 +139,7 @@ class Repository:
                 # Triton's clients expect 400 here; 404 would mean that the route is missing.
                 code = Code.INVALID_ARGUMENT if error.code is Code.NOT_FOUND else error.code
                 raise ServingError(f"failed to load '{name}': {error}", code) from None
-        how = Load(override=Override(config or None, files or {}), nested=_asked_by_backend.get())
+        how = Load(override=Override(config or None, files or {}))
         await finish_all([self._request(entry, how) for entry in entries])
 
     async def unload(self, name: str, unload_dependents: bool = False) -> None:
@@ -174,9 +169,9 @@ class Repository:
 
     async def _demand(self, name: str) -> None:
         await self._opened.wait()
-        how = Load(override=None, nested=True, on_demand=True)
-        # If this fails, the next `find` says why.
-        with suppress(ServingError):
+        how = Load(override=None, on_demand=True)
+        # If this fails, the next `find` says why. The request may come from a model's warm-up.
+        with suppress(ServingError), self._loader.extra_slot():
             await finish_all([self._request(e, how) for e in await self._sources.locate(name)])
 
     def _request(self, entry: Entry, how: Load) -> asyncio.Future[None]:

@@ -4,6 +4,7 @@ The checks are on the text. Symbolic links are followed: no client can make one,
 rely on them, as in a Hugging Face cache or a mounted ConfigMap.
 """
 
+import re
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
@@ -13,14 +14,15 @@ from tritoncore.errors import invalid
 MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
 BATCH_STRATEGY_PATH = "TRITON_BATCH_STRATEGY_PATH"
 _LONGEST_NAME = 255
+_FORBIDDEN = re.compile(r"[/\\\x00\ud800-\udfff]")
 
 
 def is_plain_name(name: str) -> bool:
     """Whether it names one entry of a folder."""
     return (
         name not in ("", ".", "..")
-        and not any(character in name for character in "/\\\0")
-        and len(name.encode(errors="replace")) <= _LONGEST_NAME
+        and not _FORBIDDEN.search(name)
+        and len(name.encode()) <= _LONGEST_NAME
     )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,13 @@ from tritoncore.repository import layout, warmup
 from tritoncore.repository.backends import Backends, OpenBackend
 from tritoncore.repository.revision import Revision
 from tritoncore.repository.threads import finish_all, in_thread
-from tritoncore.scheduling import InstanceRunner, Runtime, ServedModel, execute_timeout
+from tritoncore.scheduling import (
+    InstanceRunner,
+    Runtime,
+    ServedModel,
+    execute_timeout,
+    read_initial_state,
+)
 from tritoncore.settings import Settings
 
 if TYPE_CHECKING:
@@ -40,6 +47,7 @@ class LoadedVersion:
         self._asked = revision.config
         self._stack = ExitStack()
         self._runners: dict[str, tuple[Placement, InstanceRunner]] = {}
+        self._draining: asyncio.Task[None] | None = None
         self._samples: list[warmup.Sample] = []
 
     async def open_ensemble(self, *, decoupled: bool) -> None:
@@ -50,9 +58,11 @@ class LoadedVersion:
         self._serve(config, labels=labels)
 
     async def open(self, backends: Backends) -> None:
+        started = time.monotonic()
         placements, options = await in_thread(self._open_model, backends)
         self._serve(self._context.config, **options)
         await self._add_instances(placements)
+        self.served.stats.load_duration_secs = time.monotonic() - started
 
     def can_become(self, revision: Revision) -> bool:
         """Whether it differs from `revision` in no more than `update` can change."""
@@ -85,11 +95,27 @@ class LoadedVersion:
         except Exception:
             logger.exception("an instance of model '%s' failed to close", self.entry.name)
 
-    async def drain(self, timeout: float) -> None:
-        if hasattr(self, "served"):
+    def start_draining(self, timeout: float) -> None:
+        """Call it in the same turn of the loop that stops routing to this copy."""
+
+        async def drain() -> None:
+            self._runtime.draining.remove(self.served)
             await self.served.drain(timeout)
 
+        # Its sequences must find it even before the task has had its first turn.
+        self._runtime.draining.append(self.served)
+        self._draining = asyncio.create_task(drain())
+
+    def stop_draining(self) -> None:
+        """Fails whatever it still holds, without waiting for the deadline."""
+        if self._draining:
+            asyncio.get_running_loop().call_soon(self._draining.cancel)
+
     async def close(self) -> None:
+        if self._draining:
+            await asyncio.wait([self._draining])
+        elif hasattr(self, "served"):
+            await self.served.drain(0)
         try:
             try:
                 await finish_all(runner.close() for _, runner in self._runners.values())
@@ -134,8 +160,11 @@ class LoadedVersion:
         revision.warn(require_valid(config, source=revision.config_path))
         placements = place(config, self._backend.traits, self._settings)
         self._samples = warmup.read_samples(revision.folder, config)
-        labels = layout.read_labels(revision.folder, config)
-        return placements, {"labels": labels, "batch_rule": self._backend.batch_rule(context)}
+        return placements, {
+            "labels": layout.read_labels(revision.folder, config),
+            "batch_rule": self._backend.batch_rule(context),
+            "initial_state": read_initial_state(config, revision.folder),
+        }
 
     async def _regroup(self, revision: Revision) -> list[InstanceRunner]:
         before, config = self._context.config, deepcopy(self._context.config)
