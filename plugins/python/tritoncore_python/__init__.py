@@ -1,0 +1,52 @@
+"""The Python backend: runs each instance of a `model.py` in a process of its own."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from tritoncore.backend import (
+    Backend,
+    BackendContext,
+    Instance,
+    InstanceContext,
+    ModelContext,
+    hookimpl,
+)
+from tritoncore_python.environments import Environments
+from tritoncore_python.instance import PythonInstance
+from tritoncore_python.model import PythonModel, SharedState
+from tritoncore_python.options import BackendOptions
+
+API_VERSION = 1
+
+
+@hookimpl
+@contextmanager
+def tritoncore_backend(backend: BackendContext) -> Iterator[Backend]:
+    options = BackendOptions.read(backend)
+    with closing(Environments()) as environments:
+        yield Backend(
+            state=SharedState(options, environments),
+            default_model_filename="model.py" if backend.name == "python" else "",
+            device_kinds=("CPU", "GPU", "MODEL"),
+        )
+
+
+@hookimpl
+@contextmanager
+def tritoncore_model(model: ModelContext) -> Iterator[PythonModel]:
+    with closing(PythonModel(model)) as python_model:
+        if model.auto_complete:
+            python_model.complete_config()
+        yield python_model
+
+
+@hookimpl
+@contextmanager
+def tritoncore_instance(instance: InstanceContext) -> Iterator[Instance]:
+    model: PythonModel = instance.model.state
+    python_instance = PythonInstance(instance, model)
+    try:
+        model.on_loop(python_instance.start())
+        yield python_instance
+    finally:
+        model.on_loop(python_instance.stop())

@@ -1,0 +1,243 @@
+"""The batches and streams that one worker holds. For the server's loop only."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic_ns
+from typing import Any
+
+from tritoncore.backend import Batch, Request, ServingError
+from tritoncore_python.link import Link, unpack_error
+from tritoncore_python.streams import Response, Stream
+from tritoncore_worker import wire
+from tritoncore_worker.wire import Message
+
+
+class Execution:
+    __slots__ = ("awaited", "batch", "first_key", "free", "results", "streams", "timer")
+
+    def __init__(self, batch: Batch, first_key: int, free: asyncio.Future[None]) -> None:
+        self.batch = batch
+        self.first_key = first_key
+        self.free = free
+        """Done when the worker can take another batch."""
+        self.results: Sequence[Any] = ()
+        self.streams: Sequence[Stream] = ()
+        self.timer: asyncio.TimerHandle | None = None
+        self.awaited = 0
+        """Requests of an ordinary model that a response sender has still to answer."""
+
+
+class Executions:
+    """An execution's number is the first of the keys that its requests get."""
+
+    def __init__(
+        self,
+        link: Link,
+        loop: asyncio.AbstractEventLoop,
+        timeout_secs: float,
+        on_timeout: Callable[[], None],
+    ) -> None:
+        self.running: dict[int, Execution] = {}
+        self.completed = 0
+        self._link = link
+        self._loop = loop
+        self._timeout_secs = timeout_secs
+        self._on_timeout = on_timeout
+        self._next_key = 1
+        self._streams: dict[int, Stream] = {}
+        self._rescheduled: dict[int, Stream] = {}  # By the `id` of the request.
+        link.handlers[wire.EXECUTED] = self._executed
+        link.handlers[wire.YIELDED] = self._yielded
+        link.handlers[wire.RESPONSE] = self._response
+
+    def start(self, batch: Batch) -> Execution:
+        number = self._next_key
+        self._next_key += len(batch)
+        execution = Execution(batch, number, self._loop.create_future())
+        decoupled = batch[0].window is not None
+        keys: Sequence[int] = range(number, self._next_key)
+        if decoupled:
+            execution.streams = [self._stream(*pair) for pair in zip(keys, batch, strict=True)]
+            keys = [stream.key for stream in execution.streams]
+        pack = self._link.pack
+        packed = [
+            (
+                key,
+                request.id,
+                pack(request.inputs),
+                tuple(request.outputs),
+                _rare_fields(request)
+                if decoupled
+                or request.parameters
+                or request.sequence_id
+                or request.timeout_us
+                or request.trace_parent
+                else None,
+            )
+            for key, request in zip(keys, batch, strict=False)
+        ]
+        self._link.send((wire.EXECUTE, number, packed))
+        batch.compute_start_ns = monotonic_ns()
+        self.running[number] = execution
+        if decoupled:
+            for stream in execution.streams:
+                self._streams[stream.key] = stream
+                stream.request.on_cancel(partial(self._cancel_stream, stream))
+        else:
+            on_cancel = partial(self._cancel, number)
+            for request in batch:
+                request.on_cancel(on_cancel)
+        if self._timeout_secs:
+            self._watch(execution)
+        return execution
+
+    def _stream(self, key: int, request: Request) -> Stream:
+        assert request.window is not None
+        stream = self._rescheduled.pop(id(request), None)
+        return stream or Stream(key, request, request.window, self._link)
+
+    def _cancel(self, number: int) -> None:
+        if execution := self.running.get(number):
+            for key, request in enumerate(execution.batch, number):
+                if request.cancelled:
+                    self._link.post((wire.CANCEL, key))
+
+    def _cancel_stream(self, stream: Stream) -> None:
+        self._rescheduled.pop(id(stream.request), None)
+        stream.cancel()
+
+    def _watch(self, execution: Execution) -> None:
+        execution.timer = self._loop.call_later(self._timeout_secs, self._check, execution)
+
+    def _check(self, execution: Execution) -> None:
+        # Waiting for a slow reader is not being stuck.
+        if any([stream.has_waited_for_reader() for stream in execution.streams]):  # noqa: C419
+            self._watch(execution)
+        else:
+            self._on_timeout()
+
+    def _yielded(self, number: int) -> None:
+        _release(self.running[number])
+
+    def _executed(self, number: int, results: list[Any]) -> None:
+        execution = self.running[number]
+        execution.batch.compute_end_ns = monotonic_ns()
+        execution.results = results
+        self.completed += 1
+        if not execution.streams:
+            execution.awaited += results.count(None)
+        if not execution.awaited:
+            self._finish(execution)
+
+    def _finish(self, execution: Execution) -> None:
+        del self.running[execution.first_key]
+        if execution.timer:
+            execution.timer.cancel()
+        # Before any response, so that the next batch is sent ahead of their delivery.
+        _release(execution)
+        unpack = self._link.unpack
+        for index, result in enumerate(execution.results):
+            if result is None:
+                continue
+            request = execution.batch[index]
+            if result == wire.RESCHEDULE:
+                self._reschedule(request, execution.streams[index] if execution.streams else None)
+            elif result[2] is None:
+                request.respond(unpack(result[0]), result[1])
+            else:
+                request.fail(unpack_error(result[2]))
+
+    def _reschedule(self, request: Request, stream: Stream | None) -> None:
+        if stream and (stream.ended or request.cancelled):
+            stream.cancel()
+            self._close(stream, Response({}, None, None, True, 0))
+            return
+        try:
+            request.reschedule()
+        except ServingError as error:
+            if stream:
+                stream.cancel()
+                self._close(stream, Response({}, None, error, True, 0))
+            else:
+                request.fail(error)
+        else:
+            if stream:
+                self._rescheduled[id(request)] = stream
+
+    def _response(self, key: int, result: Message | None, final: bool, nbytes: int) -> None:
+        tensors, parameters, error = result or ([], None, None)
+        response = Response(
+            self._link.unpack(tensors), parameters, error and unpack_error(error), final, nbytes
+        )
+        if stream := self._streams.get(key):
+            if final:
+                self._close(stream, response)
+            else:
+                stream.add(response)
+            return
+        for execution in self.running.values():
+            if not execution.streams and 0 <= key - execution.first_key < len(execution.batch):
+                self._answer(execution, execution.batch[key - execution.first_key], response)
+                return
+
+    def _close(self, stream: Stream, last: Response) -> None:
+        if self._streams.pop(stream.key, None) and not stream.ended:
+            if self._rescheduled.pop(id(stream.request), None):
+                stream.cancel()  # The worker is keeping its sender for the next execution.
+            stream.add(last)
+
+    def _answer(self, execution: Execution, request: Request, response: Response) -> None:
+        if response.error:
+            request.fail(response.error)
+        else:
+            request.respond(response.outputs, response.parameters)
+        execution.awaited -= 1
+        if execution.results and not execution.awaited:
+            self._finish(execution)
+
+    def parents(self, number: int, keys: list[int]) -> Sequence[Request]:
+        """The requests that a call from this execution is made for.
+
+        A model's own thread does not say whom it works for, so it gets all that the worker holds.
+        """
+        if streams := [self._streams[key].request for key in keys if key in self._streams]:
+            return streams
+        if execution := self.running.get(number):
+            return () if execution.streams else execution.batch
+        if number:
+            return ()
+        batches = [each.batch for each in self.running.values() if not each.streams]
+        return [
+            *(request for batch in batches for request in batch),
+            *(stream.request for stream in self._streams.values()),
+        ]
+
+    def fail_all(self, error: ServingError) -> None:
+        for stream in list(self._streams.values()):
+            self._close(stream, Response({}, None, error, True, 0))
+        while self.running:
+            execution = self.running.popitem()[1]
+            if execution.timer:
+                execution.timer.cancel()
+            if not execution.streams:
+                for request in execution.batch:
+                    request.fail(error)
+            _release(execution)
+
+
+def _release(execution: Execution) -> None:
+    if not execution.free.done():
+        execution.free.set_result(None)
+
+
+def _rare_fields(request: Request) -> Message:
+    window = request.window
+    return (
+        window and (window.count, window.nbytes),
+        request.parameters,
+        request.sequence_id,
+        request.sequence_start | request.sequence_end << 1,
+        request.timeout_us,
+        request.trace_parent,
+    )

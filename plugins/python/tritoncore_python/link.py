@@ -1,0 +1,154 @@
+"""The server's end of a worker's socket and shared memory. For the server's loop only.
+
+It writes to the socket itself: uvloop's transports hold a write back until the loop's next turn,
+and the worker would idle while the last batch's responses were encoded.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tritoncore.backend import CONFIG_DTYPES, Code, ServingError, Tensor
+from tritoncore_python.process import WorkerProcess
+from tritoncore_worker import wire
+from tritoncore_worker.arena import Inbound, Outbound
+from tritoncore_worker.wire import INLINE_BYTES, Message
+
+_NUMBERS = {dtype: number for number, dtype in CONFIG_DTYPES.items()}
+_BYTES = _NUMBERS[np.dtype(object)]
+# In the order of `pb_utils.TritonError`'s numbers.
+_CODES = [
+    Code.UNKNOWN,
+    Code.INTERNAL,
+    Code.NOT_FOUND,
+    Code.INVALID_ARGUMENT,
+    Code.UNAVAILABLE,
+    Code.UNSUPPORTED,
+    Code.ALREADY_EXISTS,
+    Code.CANCELLED,
+]
+
+
+def pack_error(error: ServingError) -> tuple[str, int]:
+    return error.message, _CODES.index(
+        error.code if error.code in _CODES else Code.INVALID_ARGUMENT
+    )
+
+
+def unpack_error(error: tuple[str, int]) -> ServingError:
+    return ServingError(error[0], _CODES[error[1]])
+
+
+class Link:
+    def __init__(
+        self,
+        process: WorkerProcess,
+        loop: asyncio.AbstractEventLoop,
+        on_broken: Callable[[Exception], None],
+    ) -> None:
+        self._loop = loop
+        self._on_broken = on_broken
+        self._socket = process.socket
+        self._socket.setblocking(False)
+        self._frames = wire.FrameReader(self._socket)
+        self._inbound = Inbound(process.inbound, self._report_released)
+        self._outbound = Outbound(process.outbound)
+        self.handlers: dict[int, Callable[..., None]] = {wire.RELEASE: self._outbound.reclaim}
+        self.is_open = True
+        self._outbox: list[Message] = []
+        self._unsent = bytearray()
+        loop.add_reader(self._socket.fileno(), self._read)
+
+    def pack(self, tensors: Mapping[str, Any]) -> list[Message]:
+        packed = []
+        for name, array in tensors.items():
+            number = _NUMBERS[array.dtype]
+            if number == _BYTES:
+                data = array.ravel().tolist()
+            elif array.nbytes < INLINE_BYTES:
+                data = array.tobytes()
+            else:
+                data = self._outbound.put(array)
+            packed.append((name, number, array.shape, data))
+        return packed
+
+    def unpack(self, packed: list[Message]) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for name, number, shape, data in packed:
+            if type(data) is bytes:
+                tensors[name] = np.ndarray(shape, CONFIG_DTYPES[number], data)
+            elif number == _BYTES:
+                tensors[name] = np.array(data, object).reshape(shape)
+            else:
+                tensors[name] = self._inbound.get(data, shape, CONFIG_DTYPES[number])
+        return tensors
+
+    def send(self, message: Message) -> None:
+        self._outbox.append(message)
+        self._flush()
+
+    def post(self, message: Message) -> None:
+        """Sends on the loop's next turn, together with whatever else has been posted by then."""
+        if not self._outbox:
+            self._loop.call_soon(self._flush)
+        self._outbox.append(message)
+
+    def _report_released(self) -> None:
+        with suppress(RuntimeError):  # An array may outlive the loop.
+            self._loop.call_soon_threadsafe(self._flush)
+
+    def _flush(self) -> None:
+        messages, self._outbox = self._outbox, []
+        if self._inbound.released:
+            messages.insert(0, (wire.RELEASE, self._inbound.take_released()))
+        if not (messages and self.is_open):
+            return
+        data = wire.frame(messages)
+        if self._unsent:
+            self._unsent += data
+        elif (sent := self._write(data)) < len(data):
+            self._unsent += memoryview(data)[sent:]
+            self._loop.add_writer(self._socket.fileno(), self._write_rest)
+
+    def _write_rest(self) -> None:
+        del self._unsent[: self._write(self._unsent)]
+        if not self._unsent:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _write(self, data: bytes | bytearray) -> int:
+        try:
+            return self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return len(data)  # The worker has gone, which the reader is about to see.
+
+    def _read(self) -> bool:
+        """Returns whether there may be more."""
+        try:
+            for message in self._frames.read():
+                self.handlers[message[0]](*message[1:])
+        except BlockingIOError:
+            return False
+        except Exception as error:
+            self.close()
+            self._on_broken(error)
+        return self.is_open
+
+    def drain(self) -> None:
+        """Handles what a worker that has ended wrote before its end."""
+        while self.is_open and self._read():
+            pass
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
+            self._inbound.close()
+            self._outbound.close()
+            self._unsent.clear()

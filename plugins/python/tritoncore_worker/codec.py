@@ -1,0 +1,116 @@
+"""Tensors, responses and errors, between `pb_utils` objects and messages."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from triton_python_backend_utils import InferenceResponse, Tensor, TritonError, TritonModelException
+from triton_python_backend_utils._datatypes import BYTES, STORAGE, byte_strings
+from triton_python_backend_utils._errors import printable
+
+from .arena import Inbound, Outbound
+from .wire import INLINE_BYTES, RESPONSE_OVERHEAD, Message
+
+_new = object.__new__
+_BYTES_ELEMENT_OVERHEAD = 48  # A `bytes` object's header and the pointer to it.
+
+
+def unpack_tensors(packed: list[Message], arena: Inbound) -> list[Tensor]:
+    """The arrays are writable, and the model may keep them."""
+    tensors = []
+    for name, number, shape, data in packed:
+        tensor = _new(Tensor)
+        tensor._name = name
+        tensor._type = number
+        if type(data) is bytes:
+            tensor._data = np.ndarray(shape, STORAGE[number], data).copy()
+        elif number == BYTES:
+            tensor._data = np.array(data, object).reshape(shape)
+        else:
+            tensor._data = arena.get(data, shape, STORAGE[number])
+        tensors.append(tensor)
+    return tensors
+
+
+def pack_tensors(tensors: Iterable[Tensor], arena: Outbound) -> list[Message]:
+    """Copies the values, so the model may then overwrite them."""
+    packed: list[Message] = []
+    data: Any
+    try:
+        for tensor in tensors:
+            array = tensor._data
+            if not isinstance(array, np.ndarray):
+                array = array.to_host()
+            if tensor._type == BYTES:
+                data = byte_strings(array)
+            elif array.nbytes < INLINE_BYTES:
+                data = array.tobytes()
+            else:
+                data = arena.put(array)
+            packed.append((tensor._name, tensor._type, array.shape, data))
+    except BaseException:
+        discard(packed, arena)
+        raise
+    return packed
+
+
+def discard(packed: list[Message], arena: Outbound) -> None:
+    """Frees tensors that were packed and will not be sent."""
+    arena.reclaim(data for *_, data in packed if type(data) is int)
+
+
+def weight(packed: list[Message]) -> int:
+    """About how much memory a response with these tensors takes while it waits to be read."""
+    total = RESPONSE_OVERHEAD
+    for _, number, shape, data in packed:
+        if type(data) is bytes:
+            total += len(data)
+        elif number == BYTES:
+            total += sum(map(len, data)) + _BYTES_ELEMENT_OVERHEAD * len(data)
+        else:
+            size = STORAGE[number].itemsize
+            for extent in shape:
+                size *= extent
+            total += size
+    return total
+
+
+def unpack_response(result: Message, arena: Inbound) -> InferenceResponse:
+    tensors, parameters, error = result
+    response = _new(InferenceResponse)
+    response._tensors = unpack_tensors(tensors, arena)
+    response._parameters = parameters
+    response._error = TritonError(*error) if error else None
+    return response
+
+
+def failure(message: str, code: int = TritonError.INTERNAL) -> Message:
+    """A result that holds only an error."""
+    return [], None, (message, int(code))
+
+
+def describe(exception: BaseException, model_folder: str) -> tuple[str, int]:
+    """The error for a client: the exception, and the model's last line that it passed through."""
+    text = f"{type(exception).__name__}: {exception}"
+    for frame, line in reversed(list(traceback.walk_tb(exception.__traceback__))):
+        if frame.f_code.co_filename.startswith(model_folder):
+            text += f" (at {Path(frame.f_code.co_filename).name}:{line} in {frame.f_code.co_name})"
+            break
+    code = exception.code if isinstance(exception, TritonModelException) else TritonError.INTERNAL
+    return printable(text), int(code)
+
+
+def format_traceback(exception: BaseException) -> str:
+    """Without the worker's own frames at the top."""
+    frames = exception.__traceback__
+    ours = (str(Path(__file__).parent), "<frozen importlib")
+    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    return printable(
+        "".join(traceback.format_exception(type(exception), exception, frames)).strip()
+    )

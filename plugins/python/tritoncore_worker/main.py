@@ -1,0 +1,247 @@
+"""The worker's life: it obeys the server's commands on the main thread, then exits."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import inspect
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from triton_python_backend_utils import Logger, ModelConfig, TritonModelException, _host
+
+from . import wire
+from .channel import Channel
+from .codec import describe, format_traceback
+from .executor import Executor
+from .host import ServerHost
+from .loader import load_model_class
+from .streams import running_loop
+from .wire import Message
+
+if TYPE_CHECKING:
+    import asyncio
+
+_READINESS_INTERVAL_SECS = 0.25
+
+
+class Worker:
+    def __init__(self, channel: Channel, file: Path, root: Path) -> None:
+        self._channel = channel
+        self._file = file
+        self._root = root
+        self._class: Any = None
+        self._model: Any = None
+        self._executor: Executor
+        self._commands: deque[tuple[str, Any]] = deque()
+        self._batches: deque[int] = deque()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_async = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._finalizing = threading.Event()
+        channel.handlers[wire.COMMAND] = self._on_command
+        channel.handlers[wire.EXECUTE] = self._on_batch
+        channel.handlers[wire.SHOW_TASKS] = self._show_tasks
+
+    def serve(self) -> None:
+        while not self._finalizing.is_set():
+            if self._is_async:
+                self._serve_async()
+            else:
+                self._serve_plain()
+            self._obey(*self._commands.popleft())
+
+    def _serve_plain(self) -> None:
+        batches, commands = self._batches, self._commands
+
+        def has_work() -> object:
+            return batches or commands
+
+        while True:
+            self._channel.wait(has_work)
+            if not batches:
+                return
+            self._executor.run(batches.popleft(), self._resolve)
+
+    def _serve_async(self) -> None:
+        loop = self._event_loop()
+        self._channel.watch(loop)
+        while not self._commands:
+            loop.run_forever()
+
+    def _on_command(self, name: str, argument: Any) -> None:
+        self._commands.append((name, argument))
+        if self._is_async and self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _on_batch(self, number: int, requests: list[Message]) -> None:
+        self._executor.accept(number, requests)
+        if not self._is_async or self._loop is None:
+            self._batches.append(number)
+        elif self._loop is running_loop():
+            self._start_task(number)
+        else:
+            self._loop.call_soon_threadsafe(self._start_task, number)
+
+    def _start_task(self, number: int) -> None:
+        loop = self._event_loop()
+        task = loop.create_task(self._executor.run_async(number))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self._executor.overlaps:
+            # After the task's first step, so that requests stay queued while the loop is busy.
+            loop.call_soon(self._ask_for_more, number)
+
+    def _ask_for_more(self, number: int) -> None:
+        if self._executor.is_running(number):
+            self._channel.send((wire.YIELDED, number))
+
+    def _show_tasks(self) -> None:
+        for task in self._tasks.copy():
+            frames, step = [], task.get_coro()
+            while frame := getattr(step, "cr_frame", None):
+                frames.append((frame, frame.f_lineno))
+                step = getattr(step, "cr_await", None)
+            lines = traceback.StackSummary.extract(iter(frames)).format()
+            sys.stderr.write("".join(["An async execute is waiting at:\n", *lines]))
+
+    def _event_loop(self) -> asyncio.AbstractEventLoop:
+        if self._loop is None:
+            import asyncio
+
+            self._loop = asyncio.new_event_loop()
+            asyncio.set_event_loop(self._loop)
+        return self._loop
+
+    def _resolve(self, value: Any) -> Any:
+        if isinstance(value, Awaitable):
+            return self._event_loop().run_until_complete(value)
+        return value
+
+    def _obey(self, name: str, argument: Any) -> None:
+        commands: dict[str, Callable[[Any], Any]] = {
+            "complete": self._complete,
+            "initialize": self._initialize,
+            "finalize": self._finalize,
+        }
+        try:
+            self._channel.send((wire.OUTCOME, commands[name](argument), None))
+        except Exception as exception:
+            Logger.log_error(format_traceback(exception))
+            self._channel.send((wire.OUTCOME, None, describe(exception, str(self._root))))
+
+    def _model_class(self) -> Any:
+        if self._class is None:
+            self._class = load_model_class(self._file, self._root)
+        return self._class
+
+    def _complete(self, config: str) -> str | None:
+        complete = getattr(self._model_class(), "auto_complete_config", None)
+        if complete is None:
+            return None
+        completed = complete(ModelConfig(config))
+        if not isinstance(completed, ModelConfig):
+            raise TritonModelException(
+                "auto_complete_config must return the pb_utils.ModelConfig that it was given, "
+                f"not {type(completed).__name__}"
+            )
+        return str(completed)
+
+    def _initialize(self, args: dict[str, str]) -> bool:
+        """Returns whether `execute` is async."""
+        model_class = self._model_class()
+        if inspect.iscoroutinefunction(getattr(model_class, "execute", None)):
+            self._event_loop()  # What the model makes now must belong to the loop that runs it.
+        config = json.loads(args["model_config"])
+        model = model_class()
+        if hasattr(model, "initialize"):
+            self._resolve(model.initialize(args))
+        self._model = model
+        if not callable(getattr(model, "execute", None)):
+            raise TritonModelException(f"TritonPythonModel in {self._file} has no execute method")
+        self._executor = Executor(model.execute, config, str(self._root), self._channel)
+        self._is_async = inspect.iscoroutinefunction(model.execute)
+        if self._is_async:
+            self._event_loop()
+        if callable(getattr(model, "is_ready", None)):
+            state = self._readiness()
+            self._channel.send((wire.READINESS, *state))
+            threading.Thread(target=self._watch_readiness, args=[state], daemon=True).start()
+        return self._is_async
+
+    def _readiness(self) -> tuple[bool, str]:
+        try:
+            answer = self._model.is_ready()
+            if inspect.iscoroutine(answer):
+                import asyncio
+
+                if self._loop and self._loop.is_running():
+                    answer = asyncio.run_coroutine_threadsafe(answer, self._loop).result()
+                elif threading.current_thread() is threading.main_thread():
+                    answer = self._resolve(answer)
+                else:
+                    answer = asyncio.run(answer)
+        except Exception as exception:
+            return False, f"is_ready raised {describe(exception, str(self._root))[0]}"
+        if type(answer).__name__ not in ("bool", "bool_"):
+            return False, f"is_ready returned {type(answer).__name__}, not a bool"
+        return (True, "") if answer else (False, "is_ready returned False")
+
+    def _watch_readiness(self, state: tuple[bool, str]) -> None:
+        while not self._finalizing.wait(_READINESS_INTERVAL_SECS):
+            before, state = state, self._readiness()
+            if state != before:
+                self._channel.send((wire.READINESS, *state))
+
+    def _finalize(self, _: None) -> None:
+        self._finalizing.set()
+        if hasattr(self._model, "finalize"):
+            self._resolve(self._model.finalize())
+
+
+def _end_with_server(lifeline: int) -> None:
+    """The portable way. On Linux the kernel does it first, even if a thread hogs the GIL."""
+    with suppress(OSError):
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+
+def _exit(status: int) -> NoReturn:
+    """Without waiting for the model's threads, which nothing would ever stop."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(status)
+
+
+def main() -> NoReturn:
+    settings = json.loads(sys.argv.pop(1))
+    connection, inbound, outbound, lifeline = settings["descriptors"]
+    for descriptor in settings["descriptors"]:
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR2)
+    threading.Thread(target=_end_with_server, args=[lifeline], daemon=True).start()
+
+    channel = Channel(connection, inbound, outbound)
+    _host.current = ServerHost(channel, settings["model_dir"], settings["window_bytes"])
+    try:
+        Worker(channel, Path(settings["file"]), Path(settings["root"])).serve()
+    except SystemExit as request:
+        if not isinstance(request.code, (int, type(None))):
+            print(request.code, file=sys.stderr)
+        _exit(request.code if isinstance(request.code, int) else int(request.code is not None))
+    except BaseException:
+        traceback.print_exc()
+        _exit(1)
+    _exit(0)
