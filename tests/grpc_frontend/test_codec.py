@@ -1,0 +1,150 @@
+"""The hand-written parts of decoding and encoding, against protobuf itself."""
+
+import random
+
+import numpy as np
+import pytest
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
+
+from tests.grpc_frontend.served import outputs_of, request, unwrap
+from tritoncore.errors import Code, ServingError
+from tritoncore.messages import InferResponse
+from tritoncore.tensors import DTYPES
+from tritoncore_frontends.grpc.calls import status_of
+from tritoncore_frontends.grpc.decoding import RequestDecoder
+from tritoncore_frontends.grpc.encoding import encode_response, encode_stream_response
+from tritoncore_frontends.grpc.wire import split_field
+from tritoncore_frontends.limits import Limits
+from tritoncore_frontends.shared_memory import SharedMemory
+
+
+class NoEngine:
+    pass
+
+
+@pytest.fixture
+def decode():
+    decoder = RequestDecoder(Limits(4, 3), SharedMemory(NoEngine(), enabled=False))
+    return lambda message: decoder.decode(message.SerializeToString())[0]
+
+
+def random_array(rng):
+    dtype = rng.choice(list(DTYPES.values()))
+    shape = [rng.choice([0, 1, 2, 3, 31]) for _ in range(rng.randrange(4))]
+    array = np.empty(shape, dtype)
+    if dtype.hasobject:
+        array.flat = [rng.randbytes(rng.randrange(3)) for _ in range(array.size)]
+    else:
+        array.flat = np.frombuffer(rng.randbytes(array.size), np.uint8) % 100
+    return array.T if rng.random() < 0.3 else array
+
+
+def as_lists(tensors):
+    return {name: array.tolist() for name, array in tensors.items()}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_tensors_survive_both_directions(decode, seed):
+    rng = random.Random(seed)
+    tensors = {f"t{n}é": random_array(rng) for n in range(rng.randrange(1, 5))}
+    for id in ("first", "from the remembered layout" * 9):
+        decoded = decode(request("m", id, tensors))
+        assert (decoded.id, as_lists(decoded.inputs)) == (id, as_lists(tensors))
+        assert all(array.flags.aligned for array in decoded.inputs.values())
+
+    parameters = {"b": True, "i": -3, "u": 2**63, "f": 0.5, "s": "é"}
+    response = InferResponse("m", "2", id, tensors, parameters, final=bool(seed % 2))
+    plain = service_pb2.ModelInferResponse.FromString(encode_response(response))
+    streamed = service_pb2.ModelStreamInferResponse.FromString(encode_stream_response(response))
+    assert (plain.model_name, plain.model_version, plain.id) == ("m", "2", id)
+    assert (outputs_of(plain), unwrap(plain.parameters)) == (as_lists(tensors), parameters)
+    plain.parameters["triton_final_response"].bool_param = response.final
+    assert streamed.infer_response == plain
+
+
+def test_splitting_a_damaged_message_never_changes_its_meaning():
+    rng = random.Random(0)
+    sound = request("m", "id", {"a": np.arange(40), "b": np.arange(2)}, x=1).SerializeToString()
+    split_count = 0
+    for _ in range(3000):
+        wire = bytearray(sound[: rng.choice([len(sound), rng.randrange(1, len(sound))])])
+        wire[rng.randrange(len(wire))] = rng.randrange(256)
+        if split := split_field(bytes(wire), 7):
+            split_count += 1
+            try:
+                joined = service_pb2.ModelInferRequest.FromString(split[0])
+            except DecodeError:
+                with pytest.raises(DecodeError):
+                    service_pb2.ModelInferRequest.FromString(bytes(wire))
+                continue
+            joined.raw_input_contents.extend(map(bytes, split[1]))
+            assert joined == service_pb2.ModelInferRequest.FromString(bytes(wire))
+    assert split_count > 1000
+
+
+def test_large_input_is_a_view_of_the_message():
+    wire = request("m", inputs={"IN": np.ones(100_000, np.uint8)}).SerializeToString()
+    decoded, _ = RequestDecoder(Limits(), None).decode(wire)
+    assert np.shares_memory(decoded.inputs["IN"], np.frombuffer(wire, np.uint8))
+
+
+def test_remembered_layout_keeps_every_field_and_shares_nothing(decode):
+    reserved = {"priority": 2, "timeout": 9, "sequence_start": True, "sequence_end": True}
+    message = request("m", "a", outputs=[{"name": "OUT"}], sequence_id="s", own=1, **reserved)
+    message.model_version = "3"
+    first = decode(message)
+    first.inputs.clear()
+    expected = repr(first)
+    for _ in range(2):
+        first.parameters["added"] = 1
+        first = decode(message)
+        assert first.inputs.pop("IN").tolist() == [1, 2]
+        assert repr(first) == expected
+
+
+@pytest.mark.parametrize(
+    ("raw", "naming"), [([bytes(7)], "takes 8"), ([bytes(8)] * 2, "2 entries for 1 inputs")]
+)
+def test_remembered_layout_still_checks_the_data(decode, raw, naming):
+    message = request("m")
+    decode(message)
+    message.raw_input_contents[:] = raw
+    with pytest.raises(ServingError, match=naming):
+        decode(message)
+
+
+def tensor(datatype="INT8", shape=(1,), name="x", **contents):
+    return {"name": name, "datatype": datatype, "shape": shape, "contents": contents}
+
+
+@pytest.mark.parametrize(
+    ("fields", "naming"),
+    [
+        ({"inputs": [tensor(int_contents=[128])]}, "128, which is outside INT8"),
+        ({"inputs": [tensor("UINT16", uint_contents=[65536])]}, "outside UINT16"),
+        ({"inputs": [tensor(fp32_contents=[1])]}, "goes in int_contents, not fp32_contents"),
+        ({"inputs": [tensor("FP16", fp32_contents=[1])]}, "goes in raw_input_contents"),
+        ({"inputs": [tensor(int_contents=[1, 2])]}, "2 values"),
+        ({"inputs": [tensor(shape=[2**40])]}, "0 values"),
+        ({"inputs": [tensor(shape=[2**40, 2**40])]}, "overflows"),
+        ({"inputs": [tensor(shape=[-1])]}, "-1 in its shape"),
+        ({"inputs": [tensor(shape=[1] * 4)]}, "--max-tensor-rank"),
+        ({"inputs": [tensor("FP8")]}, "unknown datatype"),
+        ({"inputs": [tensor(int_contents=[1])] * 2}, "given twice"),
+        ({"inputs": [tensor()] * 5}, "--max-tensor-count"),
+        ({"outputs": [{"name": "y"}] * 5}, "--max-tensor-count"),
+        ({"inputs": [tensor(int_contents=[1])], "raw_input_contents": [b"1"]}, "as well as"),
+        ({"inputs": [tensor(), tensor(name="y")], "raw_input_contents": [b"1"]}, "'y' has no"),
+        ({"parameters": {"unset": {}}}, "'unset' must be"),
+        ({"parameters": {"priority": {"int64_param": -1}}}, "'priority' must be"),
+    ],
+)
+def test_mistakes_are_named(decode, fields, naming):
+    with pytest.raises(ServingError, match=naming) as caught:
+        decode(service_pb2.ModelInferRequest(**fields))
+    assert caught.value.code is Code.INVALID_ARGUMENT
+
+
+def test_every_error_code_has_a_status():
+    assert len({status_of(ServingError("", code))[0] for code in Code}) == len(Code)
