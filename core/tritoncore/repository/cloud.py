@@ -124,7 +124,7 @@ class CloudStore:
             raise
         except Exception as error:
             # obstore follows its message with a dump of Rust structures.
-            reason = str(error).partition("\n\nDebug source:")[0]
+            reason = str(error).partition("\n\nDebug source:")[0].replace("\n", " ")
             message = f"cannot {action} the model repository '{self.location}': {reason}"
             raise ServingError(message, Code.UNAVAILABLE) from None
 

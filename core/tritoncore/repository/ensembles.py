@@ -8,6 +8,23 @@ from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError, invalid
 from tritoncore.repository.entry import Catalog, Entry
 from tritoncore.repository.revision import Revision
+from tritoncore.repository.sources import Sources
+
+
+async def find_steps(
+    catalog: Catalog, sources: Sources, entry: Entry, revision: Revision
+) -> list[Entry]:
+    """The models that an ensemble's steps name, loaded or not. Its own namespace comes first."""
+    steps: list[Entry] = []
+    for step in revision.config.ensemble_scheduling.step:
+        try:
+            found = await sources.locate(step.model_name)
+        except ServingError:
+            # It may have been uploaded. If not, `check_steps` will say that it is missing.
+            found = [each for each in catalog.named(step.model_name) if each.versions]
+        namespace = step.model_namespace or entry.namespace
+        steps += [each for each in found if each.namespace == namespace] or found
+    return list(dict.fromkeys(steps))
 
 
 def check_steps(catalog: Catalog, entry: Entry, revision: Revision) -> bool:

@@ -88,10 +88,10 @@ class Entry:
         failure = self.failure.message if self.failure else ""
         states = dict.fromkeys(self.unloaded, ("UNAVAILABLE", "unloaded"))
         states |= {copy.number: ("UNLOADING", "") for copy in self.retiring}
-        if failure:
-            states |= dict.fromkeys(self.attempted_versions, ("UNAVAILABLE", failure))
-        elif self.operations:
+        if self.lock.locked():
             states |= dict.fromkeys(self.attempted_versions, ("LOADING", ""))
+        elif failure:
+            states |= dict.fromkeys(self.attempted_versions, ("UNAVAILABLE", failure))
         for number, copy in self.versions.items():
             if self.step_problem or not copy.served.ready:
                 states[number] = "UNAVAILABLE", self.step_problem or copy.served.unready_reason

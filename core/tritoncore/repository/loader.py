@@ -131,7 +131,6 @@ class Loader:
         self._refuse_if_stopping()
         revision = await self._read(entry, how)
         try:
-            entry.failure = None
             entry.attempted_versions = revision.versions
             entry.required |= not how.on_demand
             await self._load_steps(entry, revision, how)
@@ -172,20 +171,9 @@ class Loader:
 
     async def _load_steps(self, entry: Entry, revision: Revision, how: Load) -> None:
         entry.steps_tried_at = self._catalog.changes if revision.is_ensemble else None
-        steps: dict[Entry, None] = {}
-        for step in revision.config.ensemble_scheduling.step:
-            found = self._catalog.named(step.model_name)
-            if self._settings.model_control_mode == "explicit":
-                try:
-                    found = await self._sources.locate(step.model_name)
-                except ServingError:
-                    # It may have been uploaded. If not, the check of the steps will say so.
-                    found = [each for each in found if each.versions]
-            namespace = step.model_namespace or entry.namespace
-            steps |= dict.fromkeys([e for e in found if e.namespace == namespace] or found)
+        steps = await ensembles.find_steps(self._catalog, self._sources, entry, revision)
         ensembles.refuse_cycle(entry, steps)
-        entry.steps = list(steps)
-
+        entry.steps = steps
         await asyncio.gather(
             *(self._load_step(each, how) for each in steps), return_exceptions=True
         )
@@ -227,7 +215,7 @@ class Loader:
         except Exception:
             await finish_all(copy.close() for copy in opened.values())
             raise
-        entry.step_problem = ""
+        entry.failure, entry.step_problem = None, ""
         self._switch(entry, self._pinned(entry) | kept | opened, revision)
         if opened:
             logger.info("loaded model '%s' version %s", entry.name, ", ".join(map(str, opened)))

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from typing import Any, cast
 
 from tritoncore.backend import Services
@@ -26,9 +26,11 @@ logger = logging.getLogger("tritoncore.repository")
 class _BackendServices:
     """The engine's services, except that a model which loads another lends it its slot."""
 
-    def __init__(self, services: Services, repository: "Repository") -> None:
+    def __init__(
+        self, services: Services, extra_slot: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         self._services = services
-        self._repository = repository
+        self._extra_slot = extra_slot
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._services, name)
@@ -36,7 +38,7 @@ class _BackendServices:
     async def load_model(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
     ) -> None:
-        with self._repository._loader.extra_slot():
+        with self._extra_slot():
             await self._services.load_model(name, config, files)
 
 
@@ -51,9 +53,11 @@ class Repository:
         self._settings = settings
         self._catalog = Catalog()
         self._sources = Sources(settings, self._catalog)
-        services = cast("Services", _BackendServices(engine_services, self))
-        self._backends = Backends(services, settings, backends)
-        self._loader = Loader(runtime, settings, self._catalog, self._sources, self._backends)
+        services = _BackendServices(engine_services, lambda: self._loader.extra_slot())
+        self._backends = Backends(cast("Services", services), settings, backends)
+        self._loader: Loader = Loader(
+            runtime, settings, self._catalog, self._sources, self._backends
+        )
         self._opened = asyncio.Event()
         self._started = False
         self._watcher: asyncio.Task[None] | None = None
@@ -157,7 +161,7 @@ class Repository:
         """What a request that found no model should wait for before it looks again."""
         entries = self._catalog.named(name)
         if swaps := [task for entry in entries if entry.swapping for task in entry.operations]:
-            return asyncio.shield(asyncio.ensure_future(_wait_for(swaps)))
+            return _wait_for(swaps)
         if not self._settings.load_on_demand or not is_plain_name(name):
             return None
         if any(entry.routes for entry in entries):
