@@ -6,6 +6,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, closing, suppress
+from operator import methodcaller
 from queue import SimpleQueue
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
@@ -218,14 +219,18 @@ class _RemoteCall:
         """Raises the response's error, or says whether it is more than a stream's final flag."""
         self.ended = response.final
         if not self.ended:
-            self._post(lambda _: self._call and self._call.mark_read(), None)
+            self._post(self._forward, methodcaller("mark_read"))
         if response.error:
             raise response.error
         return bool(response.outputs or response.parameters) or not self._streaming
 
     def close(self) -> None:
         if not self.ended:
-            self._post(lambda _: self._call and self._call.cancel(), None)
+            self._post(self._forward, methodcaller("cancel"))
+
+    def _forward(self, action: Callable[[Call], None]) -> None:
+        if self._call:
+            action(self._call)
 
 
 def _request(model: str, inputs: Inputs, options: RequestOptions) -> InferRequest:

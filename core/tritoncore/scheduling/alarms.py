@@ -28,7 +28,8 @@ class _TimerFd:
         loop.add_reader(self._fd, ring)
 
     def arm(self, deadline_ns: int) -> None:
-        self._setting[2:] = (0, 0) if deadline_ns == NEVER else divmod(deadline_ns, 10**9)
+        # The time 0 disarms it.
+        self._setting[2], self._setting[3] = divmod(deadline_ns % NEVER, 10**9)
         self._libc.timerfd_settime(self._fd, self._ABSOLUTE, self._setting, None)
 
     def close(self) -> None:

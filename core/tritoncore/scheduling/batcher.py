@@ -120,7 +120,7 @@ class DynamicBatcher(Policy):
 
     def add(self, job: Job, now: int) -> None:
         self._queue.add(job, now)
-        if self._staged and job.lane < self._staged[-1][-1].lane:
+        if self._staged and self._queue.overtook(job):
             self._unstage()
 
     def remove(self, job: Job, now: int) -> None:

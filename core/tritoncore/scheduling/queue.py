@@ -73,6 +73,10 @@ class RequestQueue:
         if self._ticket_of and job in self._ticket_of:
             del self._job_of[self._ticket_of.pop(job)]
 
+    def overtook(self, job: Job) -> bool:
+        lanes = self._lanes
+        return len(lanes) > 1 and any(jobs for lane, jobs in lanes.items() if lane > job.lane)
+
     def next_deadline(self) -> int:
         deadlines = self._deadlines
         while deadlines and deadlines[0][1] not in self._job_of:

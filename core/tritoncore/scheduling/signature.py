@@ -9,9 +9,10 @@ import numpy as np
 from tritoncore.config.schema import ModelConfig, ModelInput, ModelOutput
 from tritoncore.errors import ServingError, invalid
 from tritoncore.scheduling.options import any_rank_tensors
-from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, DType, Tensor, on_host
+from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, DeviceTensor, DType, Tensor, on_host
 
 Shape = tuple[int, ...]
+_NUMERIC = frozenset(dtype for dtype in DATATYPES if not dtype.hasobject)
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -190,7 +191,7 @@ class Signature:
             tensor = outputs.get(name)
             if tensor is None:
                 continue
-            if type(tensor) is not np.ndarray or tensor.dtype not in DATATYPES:
+            if type(tensor) is not np.ndarray or tensor.dtype not in _NUMERIC:
                 tensor = self._convert(name, tensor, device_outputs)
             port = self._outputs[name]
             if port.inner_shape is not None and _matches(tensor.shape, port.inner_shape):
@@ -199,10 +200,12 @@ class Signature:
         return shown
 
     def _convert(self, name: str, value: Any, device_outputs: bool) -> Tensor:
-        if hasattr(value, "to_host"):
-            tensor: Tensor = value if device_outputs else value.to_host()
-            return tensor
-        if isinstance(value, np.ndarray | np.generic) and value.dtype in DATATYPES:
+        if isinstance(value, DeviceTensor):
+            return value if device_outputs else value.to_host()
+        if isinstance(value, np.ndarray | np.generic) and (
+            value.dtype in _NUMERIC
+            or (value.dtype.hasobject and all(isinstance(item, bytes) for item in value.flat))
+        ):
             return np.asarray(value)
         kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value)
         raise ServingError(

@@ -1,0 +1,166 @@
+"""The batcher alone, on a made-up clock."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+from google.protobuf import text_format
+
+from tritoncore.config.schema import ModelConfig
+from tritoncore.errors import ServingError
+from tritoncore.scheduling.alarms import NEVER
+from tritoncore.scheduling.batcher import DynamicBatcher, guarded
+
+US = 1000
+
+
+class Item(SimpleNamespace):
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+class Bench:
+    def __init__(self, batching="", max_rows=8, depth=2, rule=None):
+        text = f'name: "m" max_batch_size: {max_rows} dynamic_batching {{ {batching} }}'
+        self.dropped = []
+        self.now = 0
+        config = text_format.Parse(text, ModelConfig())
+        self.policy = DynamicBatcher(
+            config, lambda job, *_: self.dropped.append(job.n), depth, rule
+        )
+        self.items = []
+
+    def add(self, rows=1, key=None, priority=0, timeout_us=0):
+        item = Item(n=len(self.items), rows=rows, batching_key=key, accepted_ns=self.now)
+        item.priority, item.timeout_us = priority, timeout_us
+        self.items.append(item)
+        self.policy.add(item, self.now)
+        self.tick(0)
+
+    def tick(self, microseconds):
+        self.now += microseconds * US
+        self.policy.advance(self.now)
+        self.policy.settle(self.now)
+
+    def take(self):
+        self.policy.advance(self.now)
+        jobs = self.policy.peek(None, self.now)
+        if jobs:
+            self.policy.start(None, jobs)
+        self.due = self.policy.settle(self.now)
+        return [job.n for job in jobs]
+
+
+def test_a_lone_request_waits_exactly_the_queue_delay():
+    bench = Bench("max_queue_delay_microseconds: 100")
+    bench.add()
+    assert (bench.take(), bench.due) == ([], 100 * US)
+    bench.tick(99)
+    assert bench.take() == []
+    bench.tick(1)
+    assert (bench.take(), bench.due) == ([0], NEVER)
+
+
+@pytest.mark.parametrize(
+    ("waiting", "waited_us", "sizes"),
+    [(3, 0, [2]), (7, 0, [4, 2]), (7, 100, [4, 2, 1]), (21, 100, [8, 8, 4, 1])],
+)
+def test_batches_have_a_preferred_size_or_under_overload_the_full_one(waiting, waited_us, sizes):
+    bench = Bench("preferred_batch_size: [2, 4] max_queue_delay_microseconds: 100")
+    for _ in range(waiting):
+        bench.add()
+    bench.tick(waited_us)
+    assert [len(batch) for batch in iter(bench.take, [])] == sizes
+
+
+@pytest.mark.parametrize("depth", [0, 1, 3])
+def test_only_full_batches_are_staged_and_only_to_the_depth(depth):
+    bench = Bench(max_rows=2, depth=depth)
+    bench.add()
+    assert bench.policy.staged == 0
+    for _ in range(9):
+        bench.add()
+    assert bench.policy.staged == depth
+
+
+def test_staged_requests_obey_the_queue_policy():
+    bench = Bench(
+        """priority_levels: 2 default_priority_level: 2
+        default_queue_policy { max_queue_size: 4 allow_timeout_override: true }""",
+        max_rows=2,
+    )
+    for timeout_us in (0, 50, 0, 0):
+        bench.add(timeout_us=timeout_us)
+    assert bench.policy.staged == 2
+    with pytest.raises(ServingError, match="max_queue_size"):
+        bench.add()
+    bench.tick(50)
+    bench.policy.remove(bench.items[2], bench.now)
+    bench.add(priority=1)
+    assert (bench.dropped, bench.take(), bench.take()) == ([1], [5, 0], [3])
+
+
+def test_a_delayed_request_goes_behind_its_level_but_ahead_of_the_next():
+    bench = Bench(
+        """priority_levels: 2 default_priority_level: 1
+        default_queue_policy { timeout_action: DELAY allow_timeout_override: true }""",
+        max_rows=1,
+    )
+    bench.add(timeout_us=10)
+    bench.add(priority=2)
+    bench.add()
+    bench.tick(10)
+    assert (list(iter(bench.take, [])), bench.dropped) == ([[2], [0], [1]], [])
+
+
+def test_a_request_cannot_lengthen_the_default_timeout():
+    bench = Bench(
+        "default_queue_policy { default_timeout_microseconds: 10 allow_timeout_override: true }"
+    )
+    bench.add(timeout_us=500)
+    bench.tick(10)
+    assert bench.dropped == [0]
+
+
+def test_a_rule_closes_a_batch_and_one_that_raises_runs_requests_singly():
+    for rule, batches in (
+        (lambda batch, job: len(batch) < 2, [[0, 1], [2]]),
+        (lambda batch, job: 1 / 0, [[0], [1], [2]]),
+    ):
+        bench = Bench(rule=guarded(rule, "m"))
+        for _ in range(3):
+            bench.add()
+        assert list(iter(bench.take, [])) == batches
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_staging_never_changes_what_an_instance_gets(seed):
+    chance = random.Random(seed)
+    batching = f"""
+        preferred_batch_size: {chance.choice([[], [2], [3, 6], [8]])}
+        max_queue_delay_microseconds: {chance.choice([0, 40])}
+        priority_levels: 3 default_priority_level: 2
+        default_queue_policy {{
+          allow_timeout_override: true timeout_action: {chance.choice(["REJECT", "DELAY"])}
+        }}"""
+    plain, staged = benches = Bench(batching, depth=0), Bench(batching, depth=4)
+    for _ in range(300):
+        event, waiting = chance.random(), list(plain.policy)
+        if event < 0.65:
+            fields = chance.randint(1, 3), chance.random() < 0.1, chance.choice([0, 0, 0, 1, 3])
+            timeout_us = chance.choice([0, 0, 60])
+            for bench in benches:
+                bench.add(*fields, timeout_us)
+        elif event < 0.7 and waiting:
+            number = chance.choice(waiting).n
+            for bench in benches:
+                bench.policy.remove(bench.items[number], bench.now)
+        elif event < 0.8:
+            for bench in benches:
+                bench.tick(25)
+        else:
+            batch = plain.take()
+            assert staged.take() == batch
+            assert sum(plain.items[n].rows for n in batch) <= 8
+            assert len({plain.items[n].batching_key for n in batch}) <= 1
+    assert plain.dropped == staged.dropped

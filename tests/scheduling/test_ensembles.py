@@ -1,0 +1,187 @@
+import threading
+
+import pytest
+
+from tests.scheduling.rig import DECOUPLED, TENSORS, echo, instances, row, step
+from tests.scheduling.test_streams import Counter
+from tests.support.repository import gives, parameter, takes
+from tests.support.waiting import wait_until
+from tritoncore import Code, ServingError
+from tritoncore.backend import Window
+
+ADDER = *TENSORS, takes("B", "INT32", [-1])
+UNFINISHED = "tritoncore_unfinished_requests"
+
+
+def add(requests):
+    for request in requests:
+        request.respond({"OUT": request.inputs["IN"] + request.inputs["B"]})
+
+
+@pytest.mark.parametrize(
+    ("threaded", "cap", "pending", "unfinished"),
+    [(False, [], 4, 1), (True, [], 0, 5), (True, [2], 3, 2)],
+)
+def test_pending_gauge_report(rig, threaded, cap, pending, unfinished):
+    def speak(request):
+        request.send({"OUT": row(1)})
+        rig.pass_gate("slow", "middle")
+        request.respond({"OUT": row(2)})
+
+    def run(requests):
+        if threaded:
+            threading.Thread(target=speak, args=(requests[0],)).start()
+        else:
+            speak(requests[0])
+
+    limits = [parameter("tritoncore.max_unfinished_requests", each) for each in cap]
+    rig.model("first")
+    rig.model("slow", DECOUPLED, *limits, run=run)
+    rig.model("last")
+    rig.chain("whole", "first", "slow", "last")
+    rig.start()
+
+    def gauges():
+        models = "whole", "first", "slow", "last"
+        return [*map(rig.pending, models), rig.metric(UNFINISHED, "slow")]
+
+    rig.close("slow", "middle")
+    readers = [rig.send("whole", n) for n in range(5)]
+    wait_until(lambda: sum(len(reader.responses) for reader in readers) == unfinished)
+    wait_until(lambda: gauges() == [0, 0, pending, 0, unfinished])
+    rig.open_all()
+    assert [reader.values() for reader in readers] == [[1, 2]] * 5
+    assert gauges() == [0] * 5
+
+
+def test_only_the_steps_that_lead_to_the_wanted_outputs_run(rig):
+    writeable = []
+    rig.model("a", run=lambda r: (writeable.append(r[0].inputs["IN"].flags.writeable), echo(r)))
+    rig.model("b")
+    steps = step("a", {"IN": "IN"}, {"OUT": "OUT"}), step("b", {"IN": "IN"}, {"OUT": "SIDE"})
+    rig.ensemble("whole", *steps, tensors=(*TENSORS, gives("SIDE", "INT32", [-1])))
+    rig.start()
+    assert list(rig.server.infer("whole", {"IN": row(1)}, outputs=["SIDE"]).outputs) == ["SIDE"]
+    assert rig.started("a") == []
+    assert list(rig.server.infer("whole", {"IN": row(2)}).outputs) == ["OUT", "SIDE"]
+    assert writeable == [False]
+
+
+def test_an_error_names_the_step_and_cancels_its_siblings(rig):
+    rig.model("bad", run=lambda requests: requests[0].fail(ServingError("no", Code.NOT_FOUND)))
+    rig.model("busy")
+    rig.model("add", tensors=ADDER, run=add)
+    rig.ensemble(
+        "whole",
+        step("busy", {"IN": "IN"}, {"OUT": "x"}),
+        step("bad", {"IN": "IN"}, {"OUT": "y"}),
+        step("add", {"IN": "x", "B": "y"}, {"OUT": "OUT"}),
+    )
+    rig.start()
+    rig.occupy("busy")
+    error = rig.send("whole", 1).error()
+    assert (error.message, error.code) == (
+        "in ensemble 'whole', step 2 (model 'bad'): no",
+        Code.NOT_FOUND,
+    )
+    assert rig.pending("busy") == 0
+
+
+def test_a_tensor_that_a_step_left_out_is_named(rig):
+    rig.model("mute", run=lambda requests: requests[0].respond({}))
+    rig.model("after")
+    rig.chain("early", "mute", "after")
+    rig.chain("late", "after", "mute")
+    rig.start()
+    assert "'IN' from 'link1' (absent)" in rig.send("early", 1).error().message
+    assert "step 2 (model 'mute'): it did not give 'OUT'" in rig.send("late", 1).error().message
+
+
+@pytest.mark.parametrize("config", [[], [DECOUPLED]])
+def test_cancellation_reaches_a_nested_step(rig, config):
+    rig.model("busy", *config)
+    rig.chain("inner", "busy")
+    rig.chain("outer", "inner")
+    rig.start()
+    rig.occupy("busy")
+    reader = rig.send("outer", 1)
+    assert rig.pending("busy") == 1
+    reader.cancel()
+    assert reader.error().code is Code.CANCELLED
+    assert rig.pending("busy") == 0
+
+
+def test_steps_may_differ_in_whether_they_batch(rig):
+    rig.model("flat", max_batch=0)
+    rig.model("batched")
+    rig.chain("whole", "flat", "batched", "flat")
+    rig.start()
+    assert rig.server.infer("whole", {"IN": row(1, 2)}).outputs["OUT"].tolist() == [[1, 2]]
+
+
+def test_a_tensor_made_once_serves_each_response_of_a_stream(rig):
+    rig.model("source", DECOUPLED, run=Counter())
+    rig.model("add", tensors=ADDER, run=add)
+    steps = (
+        step("source", {"IN": "IN"}, {"OUT": "n"}),
+        step("add", {"IN": "n", "B": "IN"}, {"OUT": "OUT"}),
+    )
+    rig.ensemble("whole", *steps)
+    rig.start()
+    assert rig.send("whole", 3).values() == [3, 4, 5]
+    assert rig.send("whole", 0).values() == []
+
+
+def test_streams_are_paired_and_the_longer_one_does_not_hang(rig):
+    def few(requests):
+        requests[0].send({"OUT": row(100)})
+        requests[0].respond({"OUT": row(200)})
+
+    rig.model("many", DECOUPLED, run=Counter())
+    rig.model("few", DECOUPLED, run=few)
+    rig.model("add", tensors=ADDER, run=add)
+    rig.ensemble(
+        "whole",
+        step("many", {"IN": "IN"}, {"OUT": "x"}),
+        step("few", {"IN": "IN"}, {"OUT": "y"}),
+        step("add", {"IN": "x", "B": "y"}, {"OUT": "OUT"}),
+    )
+    rig.start(stream_window=Window(2))
+    assert rig.send("whole", 50).values() == [100, 201]
+
+
+def test_a_stream_keeps_its_order_through_a_step_with_two_instances(rig):
+    rig.model("source", DECOUPLED, run=Counter())
+    rig.model("pair", instances(2))
+    rig.chain("whole", "source", "pair")
+    rig.start()
+    rig.close("pair", 0)
+    reader = rig.send("whole", 4)
+    wait_until(lambda: rig.metric("nv_inference_request_success", "pair") == 3)
+    rig.open_all()
+    assert reader.values() == [0, 1, 2, 3]
+
+
+def test_two_decoupled_steps_in_a_row(rig):
+    rig.model("outer", DECOUPLED, run=Counter())
+    rig.model("inner", DECOUPLED, run=Counter())
+    rig.chain("whole", "outer", "inner")
+    rig.start(stream_window=Window(1))
+    assert rig.send("whole", 5).values() == [n for count in range(5) for n in range(count)]
+
+
+def test_shutdown_lets_an_accepted_request_reach_its_later_steps(rig):
+    rig.model("first")
+    rig.model("second")
+    rig.chain("whole", "first", "second")
+    rig.start(exit_timeout_secs=60)
+    rig.close("first", 1)
+    reader = rig.send("whole", 1)
+    stopping = threading.Thread(target=rig.server.__exit__)
+    stopping.start()
+    wait_until(lambda: rig.on_loop(lambda engine: engine._refusing))
+    with pytest.raises(ServingError, match="shutting down"):
+        rig.send("second", 2)
+    rig.open_all()
+    stopping.join()
+    assert [response.outputs["OUT"].tolist() for response in reader.responses] == [[[1]]]
