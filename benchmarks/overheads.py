@@ -1,0 +1,151 @@
+"""What the server costs apart from throughput, and whether that cost stays flat.
+
+delay    what a queue delay of 100 us adds to a lone request
+idle     CPU time with nothing to do
+startup  time until ready and resident size, with one small ONNX model, beside Triton
+flat     CPU per request with more clients, and with more models
+queued   CPU per request with 10,000 requests pending
+"""
+
+import os
+import statistics
+import time
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from benchmarks import report
+from benchmarks.clients import grpc_request, open_stream
+from benchmarks.load import Load, Measurement
+from benchmarks.peer import commands_folder
+from benchmarks.repository import BATCHING, add_onnx_model, add_python_model, scratch, tensors
+from benchmarks.servers import OURS, Server, serve
+
+Rows = list[dict[str, object]]
+
+
+def interleave(
+    cases: Mapping[str, tuple[Server, Load]], options: Namespace
+) -> dict[str, Measurement]:
+    rounds = defaultdict(list)
+    for server, load in cases.values():
+        load.send(server, max(200, load.concurrency))
+    for _ in range(options.rounds):
+        for title, (server, load) in cases.items():
+            rounds[title].append(load.measure(server, options.seconds))
+    return {title: Measurement.median(found) for title, found in rounds.items()}
+
+
+def delay(options: Namespace) -> Rows:
+    with scratch() as repository:
+        for us in (0, 100):
+            batcher = f"dynamic_batching {{ max_queue_delay_microseconds: {us} }}"
+            add_onnx_model(repository, f"delay{us}", batching=f"max_batch_size: 32 {batcher}")
+        with serve(repository) as server:
+            loads = {f"{us} µs": Load(options.peer, f"delay{us}", concurrency=1) for us in (0, 100)}
+            found = interleave({title: (server, load) for title, load in loads.items()}, options)
+    return [
+        {
+            "Queue delay": title,
+            "p50 (µs)": result.p50_us,
+            "p99 (µs)": result.p99_us,
+            "Added to p50 (µs)": result.p50_us - found["0 µs"].p50_us,
+        }
+        for title, result in found.items()
+    ]
+
+
+def idle(options: Namespace) -> Rows:
+    with scratch() as repository:
+        add_onnx_model(repository, "onnx")
+        add_python_model(repository, "python", "identity", BATCHING, tensors())
+        with serve(repository) as server:
+            Load(options.peer, "onnx", "http").send(server, 200)
+            Load(options.peer, "python", "grpc").send(server, 200)
+            time.sleep(1)
+            before, seconds = server.cpu_secs(), options.seconds * options.rounds * 2
+            time.sleep(seconds)
+            used = server.cpu_secs() - before
+    return [{"Seconds idle": seconds, "CPU (ms, in ticks of 10)": round(used * 1000)}]
+
+
+def startup(options: Namespace) -> Rows:
+    commands = {"tritoncore": OURS, "Triton, by model.py": [f"{options.peer}/tritonserver"]}
+    rounds = defaultdict(list)
+    for _ in range(options.rounds):
+        for name, command in commands.items():
+            with scratch() as repository:
+                add_onnx_model(repository, "onnx", wrap=command != OURS)
+                with serve(repository, command=command) as server:
+                    Load(options.peer, "onnx", concurrency=1).send(server, 10)
+                    rounds[name].append((server.startup_secs, *server.resident_mb()))
+    columns = ("Ready after (s)", "Server (MB)", "Workers (MB)")
+    return [
+        {"Server": name}
+        | dict(zip(columns, map(statistics.median, zip(*found, strict=True)), strict=True))
+        for name, found in rounds.items()
+    ]
+
+
+def flat(options: Namespace) -> Rows:
+    with scratch() as ten, scratch() as hundred:
+        for repository, count in ((ten, 10), (hundred, 100)):
+            for index in range(count):
+                add_onnx_model(repository, f"model{index}")
+        with serve(ten) as few, serve(hundred) as many:
+            cases = {}
+            for protocol in ("http", "grpc"):
+                load = Load(options.peer, "model0", protocol)
+                cases[f"{protocol}, 32 clients, 10 models"] = few, load
+                cases[f"{protocol}, 320 clients, 10 models"] = few, replace(load, concurrency=320)
+                cases[f"{protocol}, 32 clients, 100 models"] = many, load
+            found = interleave(cases, options)
+    return [
+        {"Case": title, "Requests/s": result.per_second, "CPU per request (µs)": result.cpu_us}
+        for title, result in found.items()
+    ]
+
+
+def queued(options: Namespace) -> Rows:
+    """The same number of requests, in bursts of two sizes that pile up behind a held one."""
+    total = options.queued
+    rounds = defaultdict(list)
+    with scratch() as repository:
+        gate = add_python_model(repository, "gated", "gated", BATCHING, tensors()) / "gate"
+        os.mkfifo(gate)
+        add_onnx_model(repository, "marker")
+        flag = f"--grpc-max-stream-requests={total + 2}"
+        with serve(repository, flag) as server, open_stream(server) as stream:
+            for depth in [total // 50, total] * options.rounds:
+                before = server.cpu_secs()
+                for _ in range(total // depth):
+                    stream.send([grpc_request("gated", request_id="hold")])
+                    # This waits until the model has opened the pipe; closing it lets the model go.
+                    with gate.open("wb"):
+                        stream.send([grpc_request("gated")] * depth + [grpc_request("marker")])
+                        stream.read(1)
+                    stream.read(depth + 1)
+                sent = total // depth * (depth + 2)
+                rounds[depth].append((server.cpu_secs() - before) / sent * 1e6)
+    return [
+        {"Requests pending": depth, "CPU per request (µs)": statistics.median(found)}
+        for depth, found in rounds.items()
+    ]
+
+
+CASES = {case.__name__: case for case in (delay, idle, startup, flat, queued)}
+
+
+def main() -> None:
+    parser = report.parser(__doc__, peer=True, seconds=1.5, rounds=3)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--queued", type=int, default=10_000, help="the depth of the long queue")
+    options = parser.parse_args()
+    options.peer = commands_folder(options.peer)
+    for name in options.cases:
+        print(report.table(CASES[name](options)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
