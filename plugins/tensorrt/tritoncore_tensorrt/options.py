@@ -48,23 +48,11 @@ def switch(settings: Mapping[str, str], name: str) -> bool:
 
 
 def check_supported(model: ModelContext) -> None:
-    """Refuses, or warns about, each of Triton's options that this backend lacks."""
-    config = model.config
     if switch(model.parameters, "enable_multi_device"):
         raise ServingError(
             "parameter 'enable_multi_device' is not supported: an engine runs on one GPU",
             Code.UNSUPPORTED,
         )
-    for tensors in (config.input, config.output):
-        for tensor in tensors:
-            if tensor.is_non_linear_format_io:
-                raise ServingError(
-                    f"'{tensor.name}' sets is_non_linear_format_io, which is not supported; "
-                    "build the plan with linear inputs and outputs",
-                    Code.UNSUPPORTED,
-                )
-    if config.optimization.execution_accelerators.ByteSize():
-        model.logger.warning("optimization.execution_accelerators has no effect on a TensorRT plan")
 
 
 def _choice(settings: Mapping[str, str], name: str, *choices: str) -> str:

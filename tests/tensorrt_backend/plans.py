@@ -1,0 +1,78 @@
+"""The TensorRT double's environment, and plans for it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.devices.standin import Driver, cached_folder, compile_library, libraries
+
+DOUBLE = Path(__file__).parent / "double"
+VERSIONS = {10: "10.16.1.11", 11: "11.4.0.106"}
+
+
+def real_bindings(major):
+    """The real Python bindings (1 MB, fetched once), with empty libraries under them."""
+
+    def fill(folder):
+        for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
+            compile_library(DOUBLE / "libraries.c", folder / f"lib{name}.so.{major}")
+        package = f"tensorrt-cu13-bindings=={VERSIONS[major]}"
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+        subprocess.run([*pip, "--target", folder, package], check=True)
+
+    return cached_folder(f"tensorrt-{VERSIONS[major]}-{sys.implementation.cache_tag}", fill)
+
+
+def driver_with_tensorrt(folder, major=11, **variables):
+    bindings = real_bindings(major)
+    return Driver(
+        folder,
+        PYTHONPATH=f"{DOUBLE}{os.pathsep}{bindings}",
+        LD_LIBRARY_PATH=f"{libraries()}{os.pathsep}{bindings}",
+        XDG_CACHE_HOME=str(Path(folder, "cache")),
+        **variables,
+    )
+
+
+def plan(op="double", shape=(-1, 3), profiles=((1, 4, 8),), type="FLOAT", format="LINEAR", **more):
+    """Y = op(X). A profile is its least, best and most size on each variable axis."""
+    tensor = {"type": type, "shape": shape, "format": format}
+    output = {**tensor, "op": op, "of": "X", "shape": [-1] if op == "positives" else shape}
+    bounds = [
+        {"X": [[limit if size == -1 else size for size in shape] for limit in profile]}
+        for profile in profiles
+    ]
+    return json.dumps(
+        {"inputs": {"X": tensor}, "outputs": {"Y": output}, "profiles": bounds, **more}
+    )
+
+
+def reshaping_plan():
+    """Y is X in the shape that the shape tensor TO gives, and WAS is the shape of X."""
+    sizes = {"type": "INT64", "shape": [2], "shape_tensor": True}
+    values = {"type": "FLOAT", "shape": [-1, -1]}
+    bounds = [[1, 1], [2, 2], [8, 8]]
+    return json.dumps(
+        {
+            "inputs": {"X": values, "TO": sizes},
+            "outputs": {
+                "Y": {**values, "op": "reshape", "of": "X", "to": "TO"},
+                "WAS": {**sizes, "op": "shape", "of": "X"},
+            },
+            "profiles": [{"X": bounds, "TO": bounds}],
+        }
+    )
+
+
+def onnx_graph(shape=("rows", 3), operator="Add"):
+    """Y = X + X."""
+    from onnx import TensorProto, helper
+
+    given, result = (helper.make_tensor_value_info(n, TensorProto.FLOAT, shape) for n in "XY")
+    graph = helper.make_graph(
+        [helper.make_node(operator, ["X", "X"], ["Y"])], "g", [given], [result]
+    )
+    opset = [helper.make_opsetid("", 17)]
+    return helper.make_model(graph, opset_imports=opset, ir_version=8).SerializeToString()
