@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from tritoncore.settings import BOOLEANS
@@ -54,42 +54,29 @@ def add_switch(group: Group, flag: str, default: bool | None, help: str) -> None
 
 def add_no_effect(group: Group, flag: str, why: str) -> None:
     """Accepted with any value. Its use adds to `no_effect_warnings`, which `serve` logs."""
+    warning = f"{flag} has no effect: {why}"
+    group.add_argument(
+        flag,
+        dest="no_effect",
+        action="append",
+        nargs="?",
+        const=warning,
+        type=lambda _: warning,
+        metavar="VALUE",
+        help=f"No effect: {why}.".replace("%", "%%"),
+    )
 
-    class Warn(argparse.Action):
-        def __call__(self, _: object, options: argparse.Namespace, *__: Any, **___: Any) -> None:
-            warnings = vars(options).setdefault("no_effect", {})
-            warnings[flag] = f"{flag} has no effect: {why}"
 
-    _add_unused(group, flag, Warn, f"No effect: {why}")
+def no_effect_warnings(options: argparse.Namespace) -> list[str]:
+    return list(dict.fromkeys(getattr(options, "no_effect", None) or ()))
 
 
 def add_refused(group: Group, flag: str, why: str) -> None:
     """Stops the start, unless it is an `--allow-...` flag that is being turned off."""
 
-    class Refuse(argparse.Action):
-        def __call__(
-            self,
-            parser: argparse.ArgumentParser,
-            namespace: argparse.Namespace,
-            values: str | Sequence[Any] | None,
-            option_string: str | None = None,
-        ) -> None:
-            if not flag.startswith("--allow-") or BOOLEANS.get(str(values).lower(), True):
-                parser.error(f"{flag} is not supported: {why}")
+    def refuse(text: str) -> None:
+        if not flag.startswith("--allow-") or BOOLEANS.get(text.lower(), True):
+            raise argparse.ArgumentTypeError(f"not supported: {why}")
 
-    _add_unused(group, flag, Refuse, f"Not supported: {why}")
-
-
-def no_effect_warnings(options: argparse.Namespace) -> list[str]:
-    return list(getattr(options, "no_effect", {}).values())
-
-
-def _add_unused(group: Group, flag: str, action: type[argparse.Action], help: str) -> None:
-    group.add_argument(
-        flag,
-        action=action,
-        nargs="?",
-        default=argparse.SUPPRESS,
-        metavar="VALUE",
-        help=help.replace("%", "%%"),
-    )
+    help = f"Not supported: {why}.".replace("%", "%%")
+    group.add_argument(flag, nargs="?", const="true", type=refuse, metavar="VALUE", help=help)

@@ -4,6 +4,7 @@ import argparse
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
+from typing import Any
 
 from tritoncore.errors import invalid
 from tritoncore.logs import LogSettings
@@ -26,7 +27,7 @@ def log_settings(options: argparse.Namespace) -> LogSettings:
 
 
 def core_settings(options: argparse.Namespace) -> Settings:
-    values = vars(options) | {
+    values: dict[str, Any] = vars(options) | {
         "disable_auto_complete_config": (
             options.disable_auto_complete_config or options.strict_model_config
         ),

@@ -16,7 +16,9 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             # Without its value, which may be a key.
             word = unknown[0].partition("=")[0]
-            close = difflib.get_close_matches(word, self._option_string_actions, 1)
+            flags = self._option_string_actions
+            longer = [flag for flag in flags if flag.startswith(word)]
+            close = difflib.get_close_matches(word, longer or flags, 1)
             hint = f"did you mean {close[0]}?" if close else f"see {self.prog} --help"
             self.error(f"unknown {'flag' if word.startswith('-') else 'argument'} {word}; {hint}")
         return options

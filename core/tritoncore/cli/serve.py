@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import cache
 from importlib import metadata
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from tritoncore import logs
 from tritoncore.cli import process
@@ -48,17 +48,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_legacy_flags(parser)
 
 
-def run(options: argparse.Namespace) -> int:
-    """Returns only if the flags are wrong; otherwise it ends the process itself."""
+def run(options: argparse.Namespace) -> NoReturn:
     try:
         settings = core_settings(options)
         logs.start_logging(log_settings(options))
     except ServingError as error:
         _report(error)
-        return 2
+        sys.exit(2)
     for warning in (*no_effect_warnings(options), *idle_flag_warnings(settings)):
         logger.warning("%s", warning)
     process.raise_open_file_limit()
+    process.keep_freed_buffers()
     loop = process.new_event_loop()
     shutdown = process.Shutdown(loop, settings.exit_timeout_secs)
     try:

@@ -16,7 +16,7 @@ from tritoncore.metrics.families import RESERVED_NAMES
 _METRIC_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _KINDS = ("counter", "gauge", "histogram")
-_SERVER_PREFIXES = ("nv_cache_", "nv_cpu_", "nv_energy_", "nv_gpu_", "tritoncore_")
+_SERVER_PREFIXES = ("nv_cache_", "nv_cpu_", "nv_energy_", "nv_gpu_", "nv_pinned_", "tritoncore_")
 
 
 @dataclass(slots=True)
