@@ -23,8 +23,9 @@ from tritoncore_frontends.http.upload import Upload, too_large
 if TYPE_CHECKING:
     from tritoncore_frontends.http.site import Site
 
-# How long a refused client may fall silent before its connection is closed.
+# How long a refused client may fall silent, and go on sending, before its connection is closed.
 _LINGER_SECS = 2
+_MAX_LINGER_SECS = 30
 
 
 class Connection(HttpToolsProtocol):
@@ -44,7 +45,7 @@ class Connection(HttpToolsProtocol):
         self._upload: Upload | None = None
         self._overhead = 0
         """Bytes received since the last byte of any body."""
-        self._refused = False
+        self._refused_at = 0.0
         self._advancing = False
         self._read_deadline = 0.0
         self._read_timer: asyncio.TimerHandle | None = None
@@ -57,8 +58,9 @@ class Connection(HttpToolsProtocol):
         self._expect_data_within(self.site.read_timeout)
 
     def data_received(self, data: bytes) -> None:
-        if self._refused:
-            self._expect_data_within(_LINGER_SECS)
+        if self._refused_at:
+            if self.loop.time() < self._refused_at + _MAX_LINGER_SECS:
+                self._expect_data_within(_LINGER_SECS)
             return
         try:
             if self._upload is not None and self._upload.missing:
@@ -89,7 +91,7 @@ class Connection(HttpToolsProtocol):
         current = self.current
         for exchange in (current, self._incoming, *self._waiting):
             if exchange is not None:
-                exchange.drop_body()
+                exchange.release()
         self.current = self._incoming = self._upload = None
         self._waiting.clear()
         self._chunks.clear()
@@ -222,7 +224,7 @@ class Connection(HttpToolsProtocol):
         exchange.keep_alive = False
         exchange.drop_body()
         self._chunks.clear()
-        self._refused = True
+        self._refused_at = self.loop.time()
         self._accept(exchange)
 
     # Answering
@@ -252,10 +254,11 @@ class Connection(HttpToolsProtocol):
     def finish(self, exchange: Exchange) -> None:
         """The whole of the current exchange's response is with the transport."""
         self.current = exchange.on_disconnect = None
-        if exchange.held_bytes:
-            exchange.drop_body()
+        exchange.release()
         if exchange.refusal is not None:
             # Closing on a client that is still sending would reset it before it reads why.
+            if not self.transport.is_closing() and self.transport.can_write_eof():
+                self.transport.write_eof()
             self._expect_data_within(_LINGER_SECS)
         elif not exchange.keep_alive:
             self.close()
@@ -272,7 +275,7 @@ class Connection(HttpToolsProtocol):
     def close(self) -> None:
         """What has been written is still sent."""
         for exchange in self._waiting:
-            exchange.drop_body()
+            exchange.release()
         self._waiting.clear()
         if self.transport.is_closing():
             return

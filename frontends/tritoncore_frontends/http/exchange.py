@@ -87,12 +87,15 @@ class Exchange:
         self.started = False
 
     def hold(self, count: int) -> None:
-        """Counts bytes toward the server's limit until `drop_body`, or the exchange's end."""
+        """Counts bytes toward the server's limit until `release`, or the exchange's end."""
         self.connection.site.engine.hold_bytes(count)
         self.held_bytes += count
 
     def drop_body(self) -> None:
         self.body = b""
+        self.release()
+
+    def release(self) -> None:
         if self.held_bytes:
             self.connection.site.engine.release_bytes(self.held_bytes)
             self.held_bytes = 0

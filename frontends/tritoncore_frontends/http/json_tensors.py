@@ -128,5 +128,5 @@ def _describe(datatype: str) -> str:
         return f"whole numbers from {bounds.min} to {bounds.max}"
     if accepted is _REAL:
         largest = 3.39e38 if datatype == "BF16" else np.finfo(DTYPES[datatype]).max
-        return f"numbers up to ±{largest:g}, NaN and ±Infinity"
+        return f"numbers from {-largest:g} to {largest:g}, NaN, Infinity and -Infinity"
     return "true or false" if datatype == "BOOL" else "strings"

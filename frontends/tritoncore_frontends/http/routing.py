@@ -94,7 +94,8 @@ class Router:
         except httptools.HttpParserInvalidURLError:
             raise invalid(f"the request's path is not valid: {url!r:.200}") from None
         for pattern, endpoint in self._patterns:
-            if match := pattern.fullmatch(path):
+            # Starlette matches in just this way, so it cannot pick a route of another API.
+            if match := pattern.match(path):
                 target = self._target(path, endpoint, match.groupdict())
                 break
         else:

@@ -23,7 +23,7 @@ class Upload:
     def __init__(self, exchange: Exchange, limit: int) -> None:
         self._exchange = exchange
         self._limit = limit
-        self.missing = int(exchange.headers.get(b"content-length", 0))
+        self.missing = int(exchange.headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
         """Bytes still to come; 0 throughout for a chunked body."""
         self._buffer: memoryview | bytearray = bytearray()
         if self.missing > limit:

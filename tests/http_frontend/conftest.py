@@ -1,0 +1,14 @@
+import pytest
+
+from tests.http_frontend.models import write_repository
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    return write_repository(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="module")
+def server(request, repository, launch_for_module):
+    """Started with the test module's FLAGS."""
+    return launch_for_module(repository, "--allow-grpc=false", *request.module.FLAGS)

@@ -1,0 +1,221 @@
+"""HTTP/1.1 as it comes off the wire: framing, limits, and clients that stall or leave."""
+
+import gzip
+import json
+import random
+import socket
+import time
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from tests.http_frontend.models import JSON_LENGTH, ONE, Wire, error_of, post_bytes, raw_request
+from tests.support.waiting import TIMEOUT, wait_until
+
+LIMIT = 1 << 20
+FLAGS = [
+    f"--http-max-input-size={LIMIT}",
+    f"--max-held-bytes={2 * LIMIT}",
+    "--http-header-timeout-secs=2",
+]
+LIVE = b"GET /v2/health/live HTTP/1.1\r\nHost: test\r\n\r\n"
+CHUNKED = (
+    f"POST /v2/models/blob/infer HTTP/1.1\r\n{JSON_LENGTH}: 0\r\nTransfer-Encoding: chunked\r\n\r\n"
+).encode()
+
+
+def chunked(*chunks, trailer=b""):
+    return (
+        CHUNKED + b"".join(b"%x\r\n%b\r\n" % (len(c), c) for c in chunks) + b"0\r\n%b\r\n" % trailer
+    )
+
+
+def stream_request(count, size):
+    body = json.dumps({"COUNT": count, "SIZE": size}).encode()
+    return post_bytes("/v2/models/talker/generate_stream", body)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pipelined_requests_are_answered_in_order_however_they_are_split(server, seed):
+    rng = random.Random(seed)
+    upgrade = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c"
+    data, expected = b"", []
+    for _ in range(12):
+        body = rng.randbytes(rng.choice([2, 50, 3000]))
+        request, answer = rng.choice(
+            [
+                (raw_request(body), body),
+                (raw_request(body, *upgrade), body),
+                (chunked(body[:1], body[1:], trailer=b"Content-Encoding: gzip\r\n"), body),
+                (LIVE, b""),
+            ]
+        )
+        data += request
+        expected.append((200, answer))
+    with Wire(server) as wire:
+        while data:
+            size = rng.choice([1, 7, 90, 2500])
+            wire.send(data[:size])
+            data = data[size:]
+            time.sleep(0.001)
+        assert [wire.response() for _ in expected] == expected
+
+
+def test_bad_request_is_refused_in_its_turn(server):
+    with Wire(server) as wire:
+        wire.send(raw_request(b"ok") + b"nonsense\r\n\r\n" + LIVE)
+        assert wire.response() == (200, b"ok")
+        status, body = wire.response()
+        assert (status, b"not valid HTTP" in body, wire.file.read()) == (400, True, b"")
+
+
+def test_expect_continue(server):
+    with Wire(server) as wire:
+        wire.send(raw_request(b"ok", "Expect: 100-continue")[:-2])
+        assert wire.head()[0] == 100
+        wire.send(b"ok")
+        assert wire.response() == (200, b"ok")
+
+
+def test_http_1_0_stream_is_not_chunked(server):
+    with Wire(server) as wire:
+        wire.send(stream_request(1, 1).replace(b"HTTP/1.1", b"HTTP/1.0"))
+        assert wire.head()[0] == 200
+        assert json.loads(wire.file.read().removeprefix(b"data:"))["TEXT"] == "a"
+
+
+def test_body_of_exactly_the_limit(server):
+    body = random.Random(0).randbytes(LIMIT)
+    with Wire(server) as wire:
+        for request in (raw_request(body), chunked(body)):
+            wire.send(request)
+            assert wire.response() == (200, body)
+
+
+@pytest.mark.parametrize(
+    "request_bytes",
+    [
+        raw_request(bytes(LIMIT + 1))[:200],
+        raw_request(bytes(20 * LIMIT)),
+        chunked(bytes(LIMIT), b"x"),
+        raw_request(gzip.compress(bytes(LIMIT + 1)), "Content-Encoding: gzip"),
+    ],
+    ids=["announced", "sent in full", "chunked", "decompressed"],
+)
+def test_body_past_the_limit(server, request_bytes):
+    with Wire(server) as wire:
+        wire.send(request_bytes)
+        status, body = wire.response()
+    assert (status, b"--http-max-input-size" in body) == (413, True)
+
+
+@pytest.mark.parametrize(
+    "request_bytes",
+    [
+        raw_request(b"", "Long: " + "a" * 70_000),
+        b"GET /" + b"a" * 70_000,
+        CHUNKED + b"0\r\nLong: " + b"a" * 600_000,
+    ],
+    ids=["header", "path", "trailer"],
+)
+def test_headers_past_the_limit(server, request_bytes):
+    with Wire(server) as wire:
+        wire.send(request_bytes)
+        assert wire.response()[0] == 431
+
+
+def test_only_unfinished_requests_time_out(server):
+    with Wire(server) as idle, Wire(server) as mute, Wire(server) as head, Wire(server) as body:
+        idle.send(LIVE)
+        idle.response()
+        head.send(LIVE[:-2])
+        body.send(raw_request(b"ab")[:-1])
+        assert (head.response()[0], body.response()[0], mute.file.read()) == (408, 408, b"")
+        idle.send(LIVE)
+        assert idle.response()[0] == 200
+
+
+def test_bodies_on_their_way_count_toward_the_bytes_held(server):
+    def probe():
+        headers = {JSON_LENGTH: "0"}
+        return server.request("POST", "/v2/models/blob/infer", data=bytes(LIMIT), headers=headers)
+
+    with Wire(server) as first, Wire(server) as second:
+        for wire in (first, second):
+            wire.send(raw_request(bytes(LIMIT))[: -LIMIT // 4])
+        wait_until(lambda: not probe().ok)
+        assert "--max-held-bytes" in error_of(probe(), 503)
+    wait_until(lambda: probe().ok)
+
+
+def test_connections_leave_no_descriptors_behind(server):
+    process = psutil.Process(server.process.pid)
+    before = process.num_fds()
+    with ExitStack() as stack:
+        for index in range(300):
+            stack.enter_context(Wire(server)).send(raw_request(bytes(100))[:index])
+    wait_until(lambda: process.num_fds() <= before)
+
+
+def test_leaving_cancels_running_and_queued_requests(server):
+    folder = server.repository / "gated/1"
+    request = post_bytes("/v2/models/gated/infer", json.dumps(ONE).encode())
+
+    def pending():
+        return server.metric("nv_inference_pending_request_count", model="gated")
+
+    with Wire(server) as running:
+        running.send(request)
+        wait_until((folder / "started").exists)
+        with Wire(server) as queued:
+            queued.send(request)
+            wait_until(lambda: pending() == 1)
+        wait_until(lambda: pending() == 0)
+        assert not (folder / "cancelled").exists()
+    wait_until((folder / "cancelled").exists)
+
+
+def test_stalled_reader_holds_the_model_back_and_leaving_cancels_it(server):
+    folder = server.repository / "talker/1"
+    (folder / "sent").write_bytes(b"")
+    with Wire(server) as wire:
+        wire.send(stream_request(5000, 200_000))
+        assert wire.head()[0] == 200
+        time.sleep(1)
+        stalled_at = (folder / "sent").stat().st_size
+        assert stalled_at < 150
+        wire.file.read(200_000 * stalled_at)
+        wait_until(lambda: (folder / "sent").stat().st_size > stalled_at)
+    wait_until((folder / "cancelled").exists)
+
+
+def test_client_that_never_reads_is_dropped(launch, repository):
+    server = launch(repository, "--allow-grpc=false", "--stalled-reader-timeout-secs=0.2")
+    with Wire(server) as wire:
+        wire.send(raw_request(bytes(30 << 20)))
+        wire.head()
+        process = psutil.Process(server.process.pid)
+        address = wire.socket.getsockname()
+        wait_until(lambda: all(c.raddr != address for c in process.net_connections()))
+        assert len(wire.file.read()) < 30 << 20
+
+
+def test_shutdown_finishes_responses_and_drops_idle_connections(launch, repository):
+    server = launch(repository, "--allow-grpc=false")
+    body = bytes(30 << 20)
+    with Wire(server) as idle, Wire(server) as reader:
+        reader.send(raw_request(body))
+        _, headers = reader.head()
+        server.process.terminate()
+        assert idle.file.read() == b""
+        assert len(reader.file.read()) == int(headers["Content-Length"]) > len(body)
+        assert server.process.wait(TIMEOUT) == 0
+    assert "run out" not in server.log()
+
+
+def test_port_in_use_is_named(launch, repository):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        server = launch(repository, f"--http-port={taken.getsockname()[1]}", until=None)
+        assert server.process.wait(TIMEOUT) == 1
+    assert "(--http-port)" in server.log()
