@@ -75,6 +75,9 @@ class InstanceHealth(Protocol):
     def dead(self, reason: str) -> None:
         """It will not recover. When a model's last instance is dead, its queue fails."""
 
+    def set_ready(self, ready: bool, reason: str = "") -> None:
+        """Changes only what readiness checks say: the instance still gets requests."""
+
 
 @dataclass(kw_only=True)
 class InstanceContext:

@@ -119,9 +119,8 @@ class Dispatcher:
             return self.policy.continues(sequence_id)
 
     def unready_reason(self) -> str:
-        if any(instance.is_up for instance in self.instances):
-            return ""
-        return "; ".join(dict.fromkeys(instance.reason for instance in self.instances))
+        reasons = dict.fromkeys(instance.unready_reason for instance in self.instances)
+        return "" if "" in reasons else "; ".join(reasons)
 
     def add_instance(self, instance: InstanceRunner) -> None:
         runtime = self._runtime

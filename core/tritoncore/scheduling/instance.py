@@ -66,7 +66,7 @@ class InstanceRunner:
         self.is_up = True
         self.is_dead = False
         self.retiring = False
-        self.reason = ""
+        self._reason = self._not_ready = ""
         self.claim: Claim | None = None
         self.dispatcher: Dispatcher | None = None
         self.executions: list[Execution] = []
@@ -119,14 +119,21 @@ class InstanceRunner:
         self._set_health(False, reason)
 
     def up(self) -> None:
-        self._set_health(not self.is_dead, self.reason)
+        self._set_health(not self.is_dead, self._reason)
 
     def dead(self, reason: str) -> None:
         self.is_dead = True
         self._set_health(False, reason)
 
+    def set_ready(self, ready: bool, reason: str = "") -> None:
+        self._not_ready = "" if ready else reason or f"instance '{self.name}' is not ready"
+
+    @property
+    def unready_reason(self) -> str:
+        return self._not_ready if self.is_up else self._reason or f"instance '{self.name}' is down"
+
     def _set_health(self, is_up: bool, reason: str) -> None:
-        self.is_up, self.reason = is_up, reason
+        self.is_up, self._reason = is_up, reason
         if self.dispatcher:
             self.dispatcher.review_instances()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from time import monotonic, monotonic_ns
 from typing import Any
 
@@ -70,7 +71,7 @@ class ServedModel:
         self._cached = self._uses_cache()
         self._jobs: set[Job] = set()
         self._last_end_ns = monotonic_ns()
-        self._drained = False
+        self._drain_deadline = inf
 
         def make_policy(drop: Drop) -> Policy:
             rule = batch_rule and guarded(batch_rule, name)
@@ -245,13 +246,16 @@ class ServedModel:
         await run_uncounted(self, instance, requests)
 
     async def drain(self, timeout: float) -> None:
-        if self._drained:
-            return
-        self._drained = True
+        """A second call can bring the deadline forward."""
         runtime = self.runtime
+        is_first = self._drain_deadline == inf
+        self._drain_deadline = min(self._drain_deadline, monotonic() + timeout)
+        if not is_first:
+            await wait_until(lambda: self not in runtime.draining, inf)
+            return
         runtime.draining.append(self)
         try:
-            await wait_until(lambda: not self.is_busy, timeout)
+            await wait_until(lambda: not self.is_busy or monotonic() >= self._drain_deadline, inf)
             # Responses go out just before `execute` returns.
             await wait_until(lambda: self._jobs or not any(i.executions for i in self.instances), 1)
         finally:
