@@ -4,13 +4,14 @@ import gc
 import json
 import threading
 import weakref
+from contextlib import contextmanager
 
 import pytest
 
-from tests.repository.harness import adder
-from tests.support.repository import parameter
+from tests.repository.harness import TENSORS, adder, pipeline
+from tests.support.repository import parameter, write_model
 from tests.support.waiting import TIMEOUT, wait_until
-from tritoncore.backend import ServingError
+from tritoncore.backend import ServingError, hookimpl
 
 
 def test_old_copy_serves_until_the_switch_and_finishes_its_requests(serve, models):
@@ -181,3 +182,59 @@ def test_load_on_demand_and_unload_when_idle(serve, models):
     assert (server.backend.events.count("load broken+3"), server.ready) == (1, True)
     with pytest.raises(ServingError, match="unknown model"):
         server.infer("absent")
+
+
+def test_load_and_unload_cycles_leave_nothing_behind(serve, models):
+    def census_after(cycles):
+        for _ in range(cycles):
+            server.load("whole")
+            assert server.infer("whole") == 1
+            server.unload("whole")
+            server.unload("m")
+        server.backend.batches.clear()
+        gc.collect()
+        return len(gc.get_objects()), threading.active_count()
+
+    adder(models, "m", 1)
+    pipeline(models, "whole", "m")
+    server = serve()
+    (objects, threads), (later_objects, later_threads) = census_after(5), census_after(60)
+    assert later_objects - objects < 60
+    assert later_threads - threads < 5
+
+
+class Heavy:
+    """A backend whose objects stand for memory that an unload must give back."""
+
+    API_VERSION = 1
+
+    def __init__(self):
+        self.alive = weakref.WeakSet()
+
+    def _allocate(self):
+        self.alive.add(weights := Heavy())
+        return weights
+
+    def execute(self, requests):
+        requests[0].respond({"OUT": requests[0].inputs["IN"]})
+
+    @hookimpl
+    @contextmanager
+    def tritoncore_model(self, model):
+        yield self._allocate()
+
+    @hookimpl
+    @contextmanager
+    def tritoncore_instance(self, instance):
+        yield self._allocate()
+
+
+def test_unload_frees_a_model_without_the_garbage_collector(serve, models, request):
+    write_model(models, "m", 'backend: "heavy"', *TENSORS)
+    heavy = Heavy()
+    server = serve(load_model=["m"], backends={"heavy": heavy})
+    assert (server.infer("m"), len(heavy.alive)) == (0, 2)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    server.unload("m")
+    wait_until(lambda: not heavy.alive, "the model's memory", timeout=10)

@@ -35,6 +35,8 @@ def test_upload_is_replaced_used_as_a_step_and_deleted(serve, models, scratch):
     server = serve()
     server.load("sent", config(), {"1/amount": b"1"})
     server.load("sent", config(), {"1/amount": b"2"})
+    server.load("sent", config(), {"1/amount": b"2"})
+    assert server.backend.events.count("load sent+2") == 1
     pipeline(models, "whole", "sent", "sent")
     server.load("whole")
     assert server.infer("whole") == 4

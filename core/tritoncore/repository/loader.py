@@ -20,6 +20,7 @@ from tritoncore.repository.backends import Backends
 from tritoncore.repository.entry import Catalog, Entry
 from tritoncore.repository.revision import Override, Revision
 from tritoncore.repository.sources import Sources
+from tritoncore.repository.stores import upload_fingerprint
 from tritoncore.repository.threads import finish_all, in_thread
 from tritoncore.repository.version import LoadedVersion
 from tritoncore.scheduling import Runtime
@@ -146,7 +147,10 @@ class Loader:
             override = Override(current.override_config if current else None)
         try:
             store = None if override.files else await self._sources.store_of(entry)
-            files = await in_thread(store.fingerprint, entry.name) if store else {}
+            if store:
+                files = await in_thread(store.fingerprint, entry.name)
+            else:
+                files = await in_thread(upload_fingerprint, override.files)
         except Exception:
             entry.attempted, entry.attempted_versions = {}, []
             raise
@@ -155,7 +159,6 @@ class Loader:
         entry.attempted, entry.attempted_versions, entry.steps_tried_at = files, [], None
         if (
             current
-            and store
             and (store, files) == (current.store, current.files)
             and override.config == current.override_config
         ):
@@ -209,6 +212,9 @@ class Loader:
         try:
             for number in missing:
                 opened[number] = await self._open(entry, revision, number, decoupled)
+            if revision.is_ensemble:
+                # A step may have changed meanwhile, and from here on the ensemble pins it.
+                ensembles.check_steps(self._catalog, entry, revision)
             for copy in kept.values():
                 for runner in await copy.update(revision):
                     self._spawn(copy.remove(runner, self._settings.model_drain_timeout_secs))

@@ -1,5 +1,6 @@
 """Where a model's files come from. All methods block."""
 
+import hashlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -71,6 +72,10 @@ class LocalStore:
 
     def fetch(self, name: str, files: Fingerprint) -> AbstractContextManager[Path]:
         return nullcontext(self._root / name)
+
+
+def upload_fingerprint(files: Mapping[str, bytes]) -> Fingerprint:
+    return {path: hashlib.sha256(content).digest() for path, content in files.items()}
 
 
 @contextmanager

@@ -69,7 +69,7 @@ class LoadedVersion:
         old, new = self.revision.files, revision.files
         return (
             self.served.ready
-            and (revision.store is not None or revision is self.revision)
+            and revision.store is self.revision.store
             and layout.files_of_version(old, self.number)
             == layout.files_of_version(new, self.number)
             and _fixed_part(self._asked) == _fixed_part(revision.config)
@@ -125,6 +125,10 @@ class LoadedVersion:
             logger.exception("model '%s' failed to close", self.entry.name)
         await self.revision.release()
 
+    def _forget_state(self) -> None:
+        """The contexts are in reference cycles, and a model's memory must not wait for those."""
+        self._context.state = None
+
     def _serve(self, config: ModelConfig, **options: Any) -> None:
         name, namespace = self.entry.name, self.entry.namespace
         self.served = ServedModel(
@@ -152,6 +156,7 @@ class LoadedVersion:
         place(deepcopy(config), self._backend.traits, self._settings)
         layout.read_labels(revision.folder, config)
 
+        self._stack.callback(self._forget_state)
         if (lifetime := self._backend.hooks.tritoncore_model(model=context)) is not None:
             with revision.locating_errors():
                 context.state = self._stack.enter_context(lifetime)
