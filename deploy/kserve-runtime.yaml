@@ -23,6 +23,8 @@ spec:
         - --model-repository=/mnt/models
         - --http-port=8080
         - --grpc-port=9000
+        # A quarter of the memory limit.
+        - --max-held-bytes=536870912
         # Within Kubernetes's default grace period of 30 s.
         - --exit-delay-secs=5
         - --exit-timeout-secs=25

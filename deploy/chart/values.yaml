@@ -29,6 +29,8 @@ gpuResourceName: nvidia.com/gpu
 resources:
   requests: {cpu: "2", memory: 2Gi}
   limits: {cpu: "2", memory: 4Gi}
+# Requests are refused while this many of their bytes are held. Keep it well below the memory limit.
+maxHeldBytes: 1073741824
 
 shutdown:
   # A pod that is told to stop serves on for this long, while load balancers drop it.

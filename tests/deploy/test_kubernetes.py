@@ -167,7 +167,8 @@ def test_default_release_meets_the_restricted_pod_standard(install):
     assert container["image"].endswith("-cpu")
     assert container["readinessProbe"]["httpGet"]["path"] == "/v2/health/ready"
     assert container["livenessProbe"]["httpGet"]["path"] == "/v2/health/live"
-    assert settings_from(*container["args"][1:]).model_repository == ["s3://bucket/models"]
+    settings = settings_from(*container["args"][1:])
+    assert (settings.model_repository, settings.max_held_bytes) == (["s3://bucket/models"], 1 << 30)
 
 
 def test_gpu_release_scales_on_the_adapters_metric(install, cluster):

@@ -21,6 +21,14 @@ def execute(requests):
             raise ValueError("negative")
         request.respond({"OUT": request.inputs["IN"]}, {"span": request.trace_parent})
 """
+ANSWERS_LATER = """
+import threading
+
+def execute(requests):
+    for request in requests:
+        request.send({"OUT": request.inputs["IN"]})
+        threading.Timer(0.1, request.respond).start()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +56,8 @@ def server(collector, launch_for_module, tmp_path_factory):
         models, "echo", 'backend: "scripted"', *TENSORS, files={"script.py": TELLS_ITS_SPAN}
     )
     write_model(models, "counted", 'backend: "scripted" response_cache { enable: true }', *TENSORS)
+    decoupled = 'backend: "scripted" model_transaction_policy { decoupled: true }'
+    write_model(models, "stream", decoupled, *TENSORS, files={"script.py": ANSWERS_LATER})
     steps = """ensemble_scheduling { step { model_name: "echo" model_version: -1
         input_map { key: "IN" value: "IN" } output_map { key: "OUT" value: "OUT" } } }"""
     write_model(models, "chain", 'platform: "ensemble"', *TENSORS, steps)
@@ -142,3 +152,20 @@ def test_each_request_counts_once_by_outcome(server):
     with grpcclient.InferenceServerClient(server.grpc) as client:
         (stats,) = client.get_inference_statistics("counted").model_stats
     assert (stats.inference_stats.success.count, stats.inference_stats.fail.count) == (2, 1)
+
+
+def test_streams_duration_runs_to_its_last_response(server):
+    assert server.request("POST", "/v2/models/stream/generate_stream", json={"IN": 1}).ok
+    duration = server.metric("nv_inference_request_duration_us", model="stream")
+    first = server.metric("nv_inference_first_response_histogram_ms_sum", model="stream")
+    assert 0 < first * 1000 < duration >= 100_000
+
+
+def test_every_kind_of_models_stages_fit_inside_its_requests(server):
+    assert infer(server, "chain").ok
+    assert server.request("POST", "/v2/models/stream/generate_stream", json={"IN": 1}).ok
+    for model in server.request("GET", "/v2/models/stats").json()["model_stats"]:
+        times = {stage: each["ns"] for stage, each in model["inference_stats"].items()}
+        stages = [ns for stage, ns in times.items() if stage.startswith(("queue", "compute"))]
+        assert min(stages) >= 0, model
+        assert sum(stages) <= times["success"], model

@@ -1,5 +1,6 @@
 """The `tritoncore` command. Each subcommand is a module with `add_arguments` and `run`."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name == "serve":
         # Until the server is there to be stopped there is nothing to clean up.
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: sys.exit(0))
+            signal.signal(number, lambda *_: os._exit(0))
     # Only the chosen command is imported, so that none pays for another's libraries.
     command = import_module(f"{__name__}.{name}")
     parser = Parser(f"tritoncore {name}", _COMMANDS[name])

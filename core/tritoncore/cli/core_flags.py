@@ -8,10 +8,9 @@ from tritoncore.cli.flags import Group, add_no_effect, add_refused, add_switch, 
 from tritoncore.settings import Settings
 
 _DEFAULTS = Settings()
-_OWN_BUFFERS = "each backend allocates and reuses its own buffers"
 _NO_EFFECT = {
-    "--pinned-memory-pool-byte-size": _OWN_BUFFERS,
-    "--cuda-memory-pool-byte-size": _OWN_BUFFERS,
+    "--pinned-memory-pool-byte-size": "that pool grows on demand, up to a fixed 256 MiB",
+    "--cuda-memory-pool-byte-size": "each GPU's pool grows on demand",
     "--cuda-virtual-address-size": "implicit state grows without reserved addresses",
     "--buffer-manager-thread-count": "an instance copies its tensors on its own thread",
     "--enable-peer-access": "the server does not turn on peer access between GPUs",

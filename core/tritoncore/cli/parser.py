@@ -31,7 +31,7 @@ class _HelpFormatter(argparse.HelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
         text, default = action.help or "", action.default
         unset = default in (None, argparse.SUPPRESS, "", [], ())
-        if unset or action.nargs == 0 or "(default" in text or "%(default" in text:
+        if unset or action.nargs == 0 or "default:" in text.lower() or "%(default" in text:
             return text
         shown = str(default).lower() if isinstance(default, bool) else str(default)
         return f"{text} (default: {shown.replace('%', '%%')})"

@@ -52,6 +52,7 @@ spec:
             - {{ printf "--model-repository=%s" ($models.uri | default "/models") | toJson }}
             - --exit-delay-secs={{ int $shutdown.delaySeconds }}
             - --exit-timeout-secs={{ int $shutdown.timeoutSeconds }}
+            - --max-held-bytes={{ int64 .Values.maxHeldBytes }}
             {{- range .Values.args }}
             - {{ toString . | toJson }}
             {{- end }}
