@@ -67,7 +67,8 @@ class Session:
         tensors = ["X", *(f"after_{model}" for model in models[:-1]), "Y"]
         steps = [
             f'step {{ model_name: "{model}" model_version: -1 '
-            f'input_map {{ key: "X" value: "{given}" }} output_map {{ key: "Y" value: "{made}" }} }}'
+            f'input_map {{ key: "X" value: "{given}" }} '
+            f'output_map {{ key: "Y" value: "{made}" }} }}'
             for model, (given, made) in zip(models, itertools.pairwise(tensors), strict=True)
         ]
         return self.load(

@@ -48,14 +48,14 @@ class Context:
             if not self._context.set_tensor_address(name, address):
                 raise self._engine.library.failure(f"TensorRT refused the buffer for '{name}'")
 
-    def resolve(self, inputs: Mapping[str, Buffer], extents: Extents) -> dict[str, Shape | None]:
+    def resolve(self, extents: Extents) -> dict[str, Shape | None]:
         """The outputs' shapes; None where the data decides. Bind any shape tensors first."""
         if extents == self._extents:
             return self._output_shapes
         self._extents = None
         failure = self._engine.library.failure
         for binding in self._engine.inputs:
-            shape = inputs[binding.name].shape
+            shape = extents[binding.name]
             if -1 in binding.shape and not self._context.set_input_shape(binding.name, shape):
                 raise failure(
                     f"TensorRT refused the shape {list(shape)} for input '{binding.name}'",

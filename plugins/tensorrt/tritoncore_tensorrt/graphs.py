@@ -19,7 +19,7 @@ from tritoncore_tensorrt.model import unbatched_inputs
 from tritoncore_tensorrt.options import Shape, invalid
 from tritoncore_tensorrt.profiles import Extents, Profile, choose
 
-_UNBATCHED_SIZES = (2, 3, 4, 6, 8, 12, 16)
+_SIZES_WITHOUT_BATCHER = (2, 3, 4, 6, 8, 12, 16)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Graphs:
         inputs = {
             each.name: self._buffer(each, spec.shapes[each.name]) for each in self._engine.inputs
         }
-        shapes = context.resolve(inputs, spec.shapes)
+        shapes = context.resolve(spec.shapes)
         outputs = {}
         for binding in self._engine.outputs:
             if (shape := shapes[binding.name]) is None:
@@ -101,6 +101,8 @@ class Graphs:
         graph = self._stream.capture(context.enqueue)
 
         self._by_shapes[tuple(spec.shapes.values())] = Captured(graph, inputs, outputs)
+        if any(tensor.shape[:1] != (spec.rows.stop,) for tensor in outputs.values()):
+            return  # Its rows are not the batch's, so padding could not be cut off again.
         for rows in spec.rows:
             head = _head(inputs, rows)
             key = tuple(tensor.shape for tensor in head.values())
@@ -128,7 +130,7 @@ def _default_specs(
         return []
     if not limit:
         return [_Spec({each.name: each.shape for each in inputs}, range(0))]
-    preferred: Sequence[int] = _UNBATCHED_SIZES
+    preferred: Sequence[int] = _SIZES_WITHOUT_BATCHER
     if config.HasField("dynamic_batching"):
         preferred = config.dynamic_batching.preferred_batch_size
     elif config.HasField("sequence_batching"):

@@ -95,7 +95,7 @@ class Instance:
         for binding in self._engine.inputs:
             buffers[binding.name] = self._stage(binding, inputs[binding.name])
         context.bind(buffers)
-        shapes = context.resolve(buffers, extents)
+        shapes = context.resolve(extents)
         outputs = {
             binding.name: allocate(binding, shape, self._device_id)
             for binding in self._engine.outputs

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from tritoncore.backend import (
 )
 from tritoncore.backend.cuda import Stream, first_gpu, gpu_info, on_device
 from tritoncore_tensorrt.builder import engine_from_onnx
+from tritoncore_tensorrt.context import Context
 from tritoncore_tensorrt.engine import Binding, Engine
 from tritoncore_tensorrt.library import Library
 from tritoncore_tensorrt.options import build_options, check_supported, invalid
@@ -125,15 +126,19 @@ def _can_batch(engine: Engine) -> bool:
     if any(each.shape[:1] != (-1,) for each in engine.inputs + engine.outputs):
         return False
     profile = engine.profiles[0]
-    with on_device(engine.device_id), Stream(engine.device_id) as stream:
-        # This strategy allocates no working memory.
-        context = engine.create_context(profile, "USER_MANAGED", stream)
-        shapes = {name: bounds.max for name, bounds in profile.bounds.items()}
-        accepted = all(map(context.set_input_shape, shapes.keys(), shapes.values()))
-        for output in engine.outputs if accepted else ():
-            shapes[output.name] = tuple(context.get_tensor_shape(output.name))
-        del context
-    return accepted and len({shape[:1] for shape in shapes.values()}) == 1
+    rows = engine.batch_limit(profile, ()) or 1
+    shapes = {name: (rows, *bounds.max[1:]) for name, bounds in profile.bounds.items()}
+    with (
+        on_device(engine.device_id),
+        Stream(engine.device_id) as stream,
+        # It is never run, so it needs no working memory.
+        closing(Context(engine, profile, stream)) as context,
+    ):
+        try:
+            outputs = context.resolve(shapes)
+        except ServingError:
+            return False
+    return all(shape and shape[0] == rows for shape in outputs.values())
 
 
 def _spec(binding: Binding) -> TensorSpec:

@@ -19,6 +19,7 @@ from tensorrt_bindings import (  # noqa: F401
     ExecutionContextAllocationStrategy,
     ILogger,
     IOutputAllocator,
+    Logger,
     MemoryPoolType,
     NetworkDefinitionCreationFlag,
     TensorFormat,
