@@ -28,6 +28,12 @@ def free_ports(count):
     return ports
 
 
+def is_healthy(address, check="ready"):
+    with suppress(requests.ConnectionError):
+        return requests.get(f"http://{address}/v2/health/{check}", timeout=TIMEOUT).ok
+    return False
+
+
 class ServerProcess:
     """A context manager. `until` is the health check to wait for: "ready", "live" or None."""
 
@@ -71,8 +77,7 @@ class ServerProcess:
 
     def _healthy(self):
         assert self.process.poll() is None, f"the server exited:\n{self.log()}"
-        with suppress(requests.ConnectionError):
-            return self.request("GET", f"/v2/health/{self._until}").ok
+        return is_healthy(self.http, self._until)
 
     def request(self, method, path, **options):
         return requests.request(method, f"http://{self.http}{path}", timeout=TIMEOUT, **options)
