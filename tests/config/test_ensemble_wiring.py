@@ -57,6 +57,7 @@ def test_sound_wiring(check, second):
         ('value: "IN"', 'value: "OUT"', 2, "no step reads ensemble input 'IN'"),
         ('key: "x" value: "IN"', 'key: "IN" value: "x"', 6, "step 1 ('first') has no input 'IN'"),
         ('"y" value: "OUT"', '"z" value: "OUT"', 10, "step 2 ('second') has no output 'z'"),
+        ("model_version: 2", "", 8, "when model_version is left out"),
         ('"second"', '"pipeline"', 8, "is the ensemble itself"),
         ("max_batch_size: 4", "max_batch_size: 8", 5, "step 1 ('first') only of 4"),
     ],

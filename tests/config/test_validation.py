@@ -157,6 +157,7 @@ def test_one_fault_gives_one_problem_on_its_line(parse, config_file, severity, t
     [
         ('backend: "../../tmp"', "not the name of a backend"),
         ('backend: "tensorrt" platform: "onnxruntime_onnx"', "does not belong"),
+        ('backend: "tensorrt" input { is_non_linear_format_io: true }', "not supported"),
         ('platform: "python"', "not a platform"),
         ("max_batch_size: -1", "negative"),
         ('platform: "ensemble"', "needs steps"),

@@ -1,9 +1,7 @@
 """`tritoncore check` for folders: the steps of a load, short of opening any instance."""
 
-import ast
 import asyncio
 import logging
-import re
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from graphlib import CycleError, TopologicalSorter
@@ -11,9 +9,9 @@ from pathlib import Path
 
 from tritoncore.backend import ModelContext
 from tritoncore.cli.check_config import Checked
+from tritoncore.cli.check_files import check_model_file, check_named_files, check_stray_names
 from tritoncore.config import (
     ModelConfig,
-    Problem,
     Severity,
     apply_defaults,
     check_ensemble,
@@ -23,7 +21,6 @@ from tritoncore.config import (
 )
 from tritoncore.config.defaults import is_ensemble
 from tritoncore.config.problems import suggest
-from tritoncore.config.rules.model import named_files
 from tritoncore.devices.gpus import inventory
 from tritoncore.devices.placement import place
 from tritoncore.engine import Engine
@@ -89,7 +86,7 @@ class _Checker:
         result = Checked(name, folder)
         with result.attempt(), ExitStack() as stack:
             result.source = layout.config_path(folder, self._settings.model_config_name)
-            _check_stray_names(result)
+            check_stray_names(result)
             config = result.config = read_config(result.source) if result.source else ModelConfig()
             with result.attempt(("model_repository_agents",)):
                 folder = run_agents(config, folder, stack)
@@ -109,7 +106,7 @@ class _Checker:
             self._versions[result] = dict.fromkeys(versions, config)
             result.is_complete = is_ensemble(config)
             is_sound = result.ok
-            _check_named_files(result, config, folder)
+            check_named_files(result, config, folder)
             if config.backend:
                 self._check_backend(result, config, folder, is_sound)
         return result
@@ -117,18 +114,17 @@ class _Checker:
     def _check_backend(
         self, result: Checked, config: ModelConfig, folder: Path, is_sound: bool
     ) -> None:
+        directories = [folder / str(version) for version in self._versions[result]]
+        directories = [each for each in directories if check_model_file(result, config, each)]
+        # A custom operator library is code too.
+        only_reads = config.backend == "onnxruntime" and not config.HasField("model_operations")
         with result.attempt(("backend",) if _names_backend(result) else ("platform",)):
             backend = self._backends.open(config)
-            # A custom operator library is code too.
-            only_reads = config.backend == "onnxruntime" and not config.HasField("model_operations")
-            for version in self._versions[result]:
-                directory = folder / str(version)
-                has_file = _check_model_file(result, config, directory)
-                if has_file and is_sound and (only_reads or self._open_models):
-                    with result.attempt():
-                        result.config = self._complete(result, config, backend, directory)
-                        result.is_complete = True
-                        self._versions[result][version] = result.config
+            for directory in directories if is_sound and (only_reads or self._open_models) else ():
+                with result.attempt():
+                    result.config = self._complete(result, config, backend, directory)
+                    result.is_complete = True
+                    self._versions[result][int(directory.name)] = result.config
             if is_sound and result.config is not None:
                 # Configs are often checked on a machine that has no GPU, for one that has.
                 severity = Severity.ERROR if inventory().gpus else Severity.WARNING
@@ -220,50 +216,3 @@ def _names_backend(result: Checked) -> bool:
 
 def _knows_its_tensors(model: Checked, config: ModelConfig) -> bool:
     return model.is_complete or bool(config.input and config.output)
-
-
-def _check_stray_names(result: Checked) -> None:
-    """Files and folders that were surely meant for the server, which will not see them."""
-    for path in sorted(result.path.iterdir()):
-        version = re.fullmatch(r"(?:v|version[-_]?)?(\d+)", path.name, re.IGNORECASE)
-        if path.is_dir() and version and not layout.is_version(path.name):
-            message = f"the folder '{path.name}' is ignored: a version is a plain number"
-            result.warn((), message, f"rename it to {int(version[1])}")
-        elif result.source is None and ".pbtx" in path.name.lower():
-            result.warn((), f"'{path.name}' is ignored", f"rename it to {layout.CONFIG_FILE}")
-
-
-def _check_named_files(result: Checked, config: ModelConfig, folder: Path) -> None:
-    faulty = {problem.field for problem in result.problems}
-    for where, subfolder, name in named_files(config):
-        if subfolder and where not in faulty and not (folder / subfolder / name).is_file():
-            fix = f"put it at {folder / subfolder / name}, or correct the name"
-            result.error(where, f"the file '{name}' is missing", fix)
-
-
-def _check_model_file(result: Checked, config: ModelConfig, directory: Path) -> bool:
-    """Other backends than these three are left to say which files they need."""
-    if config.backend not in ("onnxruntime", "python", "tensorrt") or config.runtime.endswith(
-        ".py"
-    ):
-        return True
-    names = [config.default_model_filename, *config.cc_model_filenames.values()]
-    if config.backend == "tensorrt":
-        names.append("model.onnx")  # From which a plan is built.
-    if not any((directory / name).exists() for name in names):
-        held = ", ".join(sorted(path.name for path in directory.iterdir())[:10]) or "nothing"
-        message = f"version {directory.name} has no {names[0]}; it holds {held}"
-        fix = "add or rename the file, or name it in default_model_filename"
-        result.error(("default_model_filename",), message, fix)
-        return False
-    # An environment of its own may have a newer Python than this one.
-    if config.backend == "python" and "EXECUTION_ENV_PATH" not in config.parameters:
-        script = directory / names[0]
-        try:
-            ast.parse(script.read_bytes(), script)
-        except SyntaxError as error:
-            text = (error.text or "").strip()
-            fix = "correct the Python"
-            result.add([Problem(Severity.ERROR, error.msg, fix, script, error.lineno, text)])
-            return False
-    return True

@@ -97,6 +97,9 @@ def _check_step(
         report.error(
             (*field, "model_version"), message, "use a version's number, or -1: the latest"
         )
+    elif step.model_version == 0 and model is None:
+        message = f"{label} asks for version 0, as it does when model_version is left out"
+        report.warn(field, message, "write model_version: -1 for the latest")
     for name, entries in (("input_map", step.input_map), ("output_map", step.output_map)):
         if not entries:
             report.error(field, f"{label} has no {name}", f'add {name} {{ key: "" value: "" }}')

@@ -118,8 +118,8 @@ def _explain(source: Source, tokens: list[Token], error: text_format.ParseError)
     if token.text == "]" and before and before[-1].text == ",":
         return source.error(before[-1].line, "a list cannot end with a comma", "remove the comma")
     if 'Expected ":"' in reason and before:
-        name = shorten(before[-1].text)
-        return source.error(before[-1].line, f"':' is missing after '{name}'", f"write {name}: ...")
+        word = shorten(before[-1].text)
+        return source.error(before[-1].line, f"':' is missing after '{word}'", f"write {word}: ...")
     if 'Expected ","' in reason and token.text not in "}>" and not _unbalanced(tokens):
         return source.error(token.line, "a comma is missing in a list", "put one between entries")
     if bracket := _unbalanced(tokens):

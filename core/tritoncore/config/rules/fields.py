@@ -12,7 +12,6 @@ from tritoncore.config.schema import ModelConfig
 # Fields that are accepted, so that Triton's configs load, and why each changes nothing.
 NO_EFFECT = {
     "instance_group.host_policy": "instances are not bound to NUMA nodes",
-    "optimization.cuda.busy_wait_events": "instances block while they wait for the GPU",
     "optimization.cuda.output_copy_stream": "outputs are copied on the instance's own stream",
     "optimization.eager_batching": "batches are always staged ahead",
     "optimization.gather_kernel_buffer_threshold": "batches are gathered without a kernel",
@@ -25,9 +24,10 @@ NO_EFFECT = {
 # Fields that only some of our backends read. Other backends are left to judge for themselves.
 _OUR_BACKENDS = ("onnxruntime", "tensorrt", "python")
 READ_ONLY_BY = {
-    "input.is_non_linear_format_io": ("tensorrt",),
+    "input.is_non_linear_format_io": ("tensorrt",),  # Which refuses it.
     "output.is_non_linear_format_io": ("tensorrt",),
     "model_operations.op_library_filename": ("onnxruntime",),
+    "optimization.cuda.busy_wait_events": ("tensorrt",),
     "optimization.cuda.graph_spec": ("tensorrt",),
     "optimization.cuda.graphs": ("tensorrt",),
     "optimization.execution_accelerators": ("onnxruntime",),

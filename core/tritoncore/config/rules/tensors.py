@@ -22,6 +22,10 @@ def check_tensors(config: ModelConfig, report: Report, *, complete: bool) -> Non
             if tensor.is_shape_tensor and config.backend in ("onnxruntime", "python"):
                 message = f"{label} is marked as a shape tensor, which only TensorRT has"
                 report.error((*field, "is_shape_tensor"), message, "remove is_shape_tensor")
+            if tensor.is_non_linear_format_io and config.backend == "tensorrt":
+                message = f"{label} sets is_non_linear_format_io, which is not supported"
+                fix = "build the plan with linear inputs and outputs"
+                report.error((*field, "is_non_linear_format_io"), message, fix)
     _check_batch_inputs(config, report, complete)
     _check_batch_outputs(config, report, complete)
 
