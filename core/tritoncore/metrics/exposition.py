@@ -8,6 +8,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Generic, TypeVar
 
@@ -66,29 +67,37 @@ def _format_number(value: float) -> str:
     return "NaN" if math.isnan(value) else "+Inf" if value > 0 else "-Inf"
 
 
+@lru_cache
+def _format_bounds(buckets: tuple[float, ...]) -> list[str]:
+    return [_format_number(bucket) for bucket in (*buckets, math.inf)]
+
+
 class Page:
     """Takes samples in any order, and writes each family's together. `labels` come formatted."""
 
     def __init__(self) -> None:
         self._lines: dict[str, list[str]] = {}
 
-    def add(self, family: Family, labels: str, value: float, suffix: str = "") -> None:
-        name = family.name
-        if (lines := self._lines.get(name)) is None:
-            lines = self._lines[name] = [
-                f"# HELP {name} {family.description.translate(_HELP_ESCAPES)}\n",
-                f"# TYPE {name} {family.kind}\n",
+    def _lines_of(self, family: Family) -> list[str]:
+        if (lines := self._lines.get(family.name)) is None:
+            lines = self._lines[family.name] = [
+                f"# HELP {family.name} {family.description.translate(_HELP_ESCAPES)}\n",
+                f"# TYPE {family.name} {family.kind}\n",
             ]
+        return lines
+
+    def add(self, family: Family, labels: str, value: float, suffix: str = "") -> None:
         braces = f"{{{labels}}}" if labels else ""
-        lines.append(f"{name}{suffix}{braces} {_format_number(value)}\n")
+        self._lines_of(family).append(f"{family.name}{suffix}{braces} {_format_number(value)}\n")
 
     def add_histogram(self, family: Family, labels: str, histogram: Histogram[Number]) -> None:
         # One copy, so that the buckets agree with each other while observations go on.
         counts = list(accumulate(histogram.counts.copy()))
-        for bucket, count in zip((*histogram.buckets, math.inf), counts, strict=True):
-            self.add(
-                family, join_labels(labels, f'le="{_format_number(bucket)}"'), count, "_bucket"
-            )
+        head = f"{family.name}_bucket{{{join_labels(labels, 'le=')}"
+        bounds = _format_bounds(histogram.buckets)
+        self._lines_of(family).extend(
+            [f'{head}"{bound}"}} {count}\n' for bound, count in zip(bounds, counts, strict=True)]
+        )
         self.add(family, labels, histogram.total / histogram.scale, "_sum")
         self.add(family, labels, counts[-1], "_count")
 

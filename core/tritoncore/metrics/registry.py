@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections import Counter
+import time
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
@@ -34,7 +34,7 @@ class Metrics:
         self._settings = settings
         self._options = parse_options(settings.metrics_config)
         self._models: dict[tuple[str, str, str], ModelStats] = {}
-        self._copies: Counter[ModelStats] = Counter()
+        self._copies: dict[ModelStats, list[ModelConfig]] = {}
         self._gauges: dict[Family, Callable[[], float]] = {}
         self._custom = CustomMetrics()
         self._devices_lock = threading.Lock()
@@ -43,19 +43,24 @@ class Metrics:
         self, name: str, version: str, config: ModelConfig, namespace: str = ""
     ) -> ModelStats:
         """The counts for a new copy of a model, shared with any copy that it will replace."""
-        if stats := self._models.get((namespace, name, version)):
-            stats.configure(config)
-        else:
+        stats = self._models.get((namespace, name, version))
+        if stats is None:
             summaries = self._options.summary_latencies
             stats = ModelStats(name, version, config, namespace, summaries=summaries)
             self._models[namespace, name, version] = stats
-        self._copies[stats] += 1
+        self._copies.setdefault(stats, []).append(config)
         return stats
 
-    def release(self, stats: ModelStats) -> None:
-        """A model's series go with its last copy."""
-        self._copies[stats] -= 1
-        if not self._copies[stats]:
+    def release(self, stats: ModelStats, config: ModelConfig) -> None:
+        """A model's series go with its last copy.
+
+        Tags and buckets are those of the oldest copy, so one that fails to load changes nothing.
+        """
+        copies = self._copies[stats]
+        copies.remove(config)
+        if copies:
+            stats.configure(copies[0])
+        else:
             del self._copies[stats], self._models[stats.namespace, stats.name, stats.version]
 
     def family(self, name: str, description: str, kind: MetricKind) -> MetricFamily:
@@ -72,6 +77,8 @@ class Metrics:
         page = Page()
         for stats in self._models.copy().values():
             reports.add_series(page, stats, self._options)
+            # Offers the GIL, for which the loop would otherwise wait a whole switch interval.
+            time.sleep(0)
         for family, read in self._gauges.copy().items():
             page.add(family, "", read())
         self._custom.add_series(page)
