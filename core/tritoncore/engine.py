@@ -18,8 +18,8 @@ from tritoncore.metrics import Metrics
 from tritoncore.metrics.tracing import Tracer
 from tritoncore.repository import Repository
 from tritoncore.scheduling import Runtime, ServedModel
+from tritoncore.scheduling.draining import abandon, wait_until
 from tritoncore.scheduling.job import Job
-from tritoncore.scheduling.model import wait_until
 from tritoncore.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -162,7 +162,7 @@ class Engine:
         ):
             logger.warning("Work is still under way, and --exit-timeout-secs is nearly over")
             for model in models():
-                model.abandon_requests("the server shut down")
+                abandon(model.jobs, "the server shut down")
         try:
             await self.repository.stop(max(deadline - monotonic(), 0))
         finally:

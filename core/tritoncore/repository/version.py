@@ -20,8 +20,11 @@ from tritoncore.scheduling import (
     InstanceRunner,
     Runtime,
     ServedModel,
+    drain,
     execute_timeout,
     read_initial_state,
+    remove_instance,
+    warm_up,
 )
 from tritoncore.settings import Settings
 
@@ -88,8 +91,7 @@ class LoadedVersion:
         return surplus
 
     async def remove(self, runner: InstanceRunner, timeout: float) -> None:
-        if runner in self.served.instances:
-            await self.served.remove_instance(runner, timeout)
+        await remove_instance(self.served, runner, timeout)
         try:
             await runner.close()
         except Exception:
@@ -97,25 +99,18 @@ class LoadedVersion:
 
     def start_draining(self, timeout: float) -> None:
         """Call it in the same turn of the loop that stops routing to this copy."""
-
-        async def drain() -> None:
-            self._runtime.draining.remove(self.served)
-            await self.served.drain(timeout)
-
-        # Its sequences must find it even before the task has had its first turn.
-        self._runtime.draining.append(self.served)
-        self._draining = asyncio.create_task(drain())
+        self._draining = drain(self.served, timeout)
 
     def stop_draining(self) -> None:
         """Fails whatever it still holds, without waiting for the deadline."""
         if self._draining:
-            asyncio.get_running_loop().call_soon(self._draining.cancel)
+            self._draining.cancel()
 
     async def close(self) -> None:
         if self._draining:
             await asyncio.wait([self._draining])
         elif hasattr(self, "served"):
-            await self.served.drain(0)
+            await drain(self.served, 0)
         try:
             try:
                 await finish_all(runner.close() for _, runner in self._runners.values())
@@ -244,7 +239,9 @@ class LoadedVersion:
         for sample in self._samples:
             try:
                 for _ in range(sample.count):
-                    await self.served.warm_up(runner, sample.requests(self.entry.name, self.number))
+                    await warm_up(
+                        self.served, runner, sample.requests(self.entry.name, self.number)
+                    )
             except Exception as error:
                 cause = as_serving_error(error)
                 message = f"warm-up sample '{sample.name}' failed: {cause.message}"

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from math import inf
-from time import monotonic, monotonic_ns
+from collections.abc import Mapping, Sequence
+from time import monotonic_ns
 from typing import Any
 
 from tritoncore.backend.hooks import BatchRule
@@ -27,20 +25,9 @@ from tritoncore.scheduling.runtime import Runtime
 from tritoncore.scheduling.sequence_inputs import SequenceInputs
 from tritoncore.scheduling.sequences import SequenceBatcher
 from tritoncore.scheduling.signature import Signature
-from tritoncore.scheduling.warmup import run_uncounted
 from tritoncore.tensors import Array
 
 logger = logging.getLogger(__name__)
-
-
-async def wait_until(condition: Callable[[], object], timeout: float) -> bool:
-    """Polls, so that requests pay nothing for the rare times when someone waits on them."""
-    deadline = monotonic() + timeout
-    while not condition():
-        if monotonic() >= deadline:
-            return False
-        await asyncio.sleep(0.005)
-    return True
 
 
 class ServedModel:
@@ -62,16 +49,15 @@ class ServedModel:
         self.mailbox = runtime.mailbox
         self.name = name
         self.version = str(version)
-        self.config = config
+        self.config = self._first_config = config
         self.namespace = namespace
         self.decoupled = config.model_transaction_policy.decoupled
         self.signature = Signature(name, config)
         self.layout = BatchLayout(config)
         self._labels = dict(labels or {})
         self._cached = self._uses_cache()
-        self._jobs: set[Job] = set()
+        self.jobs: set[Job] = set()
         self._last_end_ns = monotonic_ns()
-        self._drain_deadline = inf
 
         def make_policy(drop: Drop) -> Policy:
             rule = batch_rule and guarded(batch_rule, name)
@@ -123,10 +109,13 @@ class ServedModel:
         except ServingError as error:
             runtime.held_bytes -= job.nbytes
             self.stats.record_failure(reason if error.code is Code.UNAVAILABLE else "OTHER", 0)
+            if job.trace:
+                job.ended_ns = monotonic_ns()
+                job.trace.end(job, error)
             raise
         if parents:
             job.join(parents)
-        self._jobs.add(job)
+        self.jobs.add(job)
         self.stats.open += 1
         return job
 
@@ -165,7 +154,7 @@ class ServedModel:
 
     def settle(self, job: Job, succeeded: bool) -> None:
         """Accounts for a job that has ended."""
-        self._jobs.remove(job)
+        self.jobs.remove(job)
         self._last_end_ns = job.ended_ns
         self.runtime.held_bytes -= job.nbytes
         stats = self.stats
@@ -198,7 +187,7 @@ class ServedModel:
     @property
     def is_busy(self) -> bool:
         """Whether it has requests, or sequences that may bring more."""
-        return bool(self._jobs or (self._dispatcher and self._dispatcher.policy.has_sequences()))
+        return bool(self.jobs or (self._dispatcher and self._dispatcher.policy.has_sequences()))
 
     @property
     def idle_secs(self) -> float:
@@ -225,56 +214,13 @@ class ServedModel:
         if timeout := options.execute_timeout(self.config, self.runtime.settings):
             instance.watch(timeout)
 
-    async def remove_instance(self, instance: InstanceRunner, timeout: float) -> None:
-        dispatcher = self._dispatcher
-        assert dispatcher
-        instance.retiring = True
-
-        def held() -> list[Job]:
-            return [j for j in self._jobs if j.execution and j.execution.instance is instance]
-
-        await wait_until(
-            lambda: (
-                not (instance.executions or dispatcher.policy.has_sequences(instance) or held())
-            ),
-            timeout,
-        )
-        dispatcher.remove_instance(instance)
-        self._abandon(held(), f"instance '{instance.name}' was removed")
-
-    async def warm_up(self, instance: InstanceRunner, requests: list[InferRequest]) -> None:
-        await run_uncounted(self, instance, requests)
-
-    async def drain(self, timeout: float) -> None:
-        """A second call can bring the deadline forward."""
-        runtime = self.runtime
-        is_first = self._drain_deadline == inf
-        self._drain_deadline = min(self._drain_deadline, monotonic() + timeout)
-        if not is_first:
-            await wait_until(lambda: self not in runtime.draining, inf)
-            return
-        runtime.draining.append(self)
-        try:
-            await wait_until(lambda: not self.is_busy or monotonic() >= self._drain_deadline, inf)
-            # Responses go out just before `execute` returns.
-            await wait_until(lambda: self._jobs or not any(i.executions for i in self.instances), 1)
-        finally:
-            runtime.draining.remove(self)
-            if self._dispatcher:
-                self._dispatcher.close()
-            self.abandon_requests(f"model '{self.name}' was unloaded")
-            runtime.cache.forget(self)
-            self.stats.idle_sources.remove(self._idle_times)
-            runtime.metrics.release(self.stats)
-
-    def abandon_requests(self, why: str) -> None:
-        self._abandon(list(self._jobs), why)
-
-    def _abandon(self, jobs: list[Job], why: str) -> None:
-        if jobs:
-            logger.warning("%d requests did not finish before %s", len(jobs), why)
-        for job in jobs:
-            job.abandon(ServingError(f"{why} before the request finished", Code.UNAVAILABLE))
+    def close(self) -> None:
+        """Fails what is still queued, and gives up its cache entries and its metrics."""
+        if self._dispatcher:
+            self._dispatcher.close()
+        self.runtime.cache.forget(self)
+        self.stats.idle_sources.remove(self._idle_times)
+        self.runtime.metrics.release(self.stats, self._first_config)
 
     def _uses_cache(self) -> bool:
         if not self.config.response_cache.enable:

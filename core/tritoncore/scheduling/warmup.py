@@ -1,21 +1,16 @@
 """Runs warm-up requests on an instance that is not serving yet."""
 
-from __future__ import annotations
-
 import asyncio
 from time import monotonic_ns
-from typing import TYPE_CHECKING
 
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, InferResponse
 from tritoncore.scheduling.instance import InstanceRunner
 from tritoncore.scheduling.job import Job
-
-if TYPE_CHECKING:
-    from tritoncore.scheduling.model import ServedModel
+from tritoncore.scheduling.model import ServedModel
 
 
-async def run_uncounted(
+async def warm_up(
     model: ServedModel, instance: InstanceRunner, requests: list[InferRequest]
 ) -> None:
     """One execution, which no metric sees. The inputs are as the model takes them."""
