@@ -64,6 +64,31 @@ def synchronize(device_id: int) -> None:
         call("cuCtxSynchronize")
 
 
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+@contextmanager
+def _mapped(handle: bytes) -> Iterator[int]:
+    """The address of another process's allocation. Needs a current context."""
+    address = ctypes.c_uint64()
+    lazy_peer_access = 1
+    structure = _IpcHandle.from_buffer_copy(handle)
+    call("cuIpcOpenMemHandle_v2", ctypes.byref(address), structure, lazy_peer_access)
+    try:
+        yield address.value
+    finally:
+        call("cuIpcCloseMemHandle", address)
+
+
+def _copy_on_device(target: int, source: int, nbytes: int) -> None:
+    call("cuCtxSynchronize")
+    call(
+        "cuMemcpyDtoD_v2", ctypes.c_uint64(target), ctypes.c_uint64(source), ctypes.c_size_t(nbytes)
+    )
+    call("cuCtxSynchronize")
+
+
 class Allocation:
     def __init__(self, nbytes: int, device_id: int) -> None:
         self.address = 0
@@ -99,18 +124,31 @@ class DeviceArray:
         self._owner = owner
 
     @staticmethod
+    def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device_id: int) -> DeviceArray:
+        memory = Allocation(math.prod(shape) * dtype.itemsize, device_id)
+        return DeviceArray(memory.address, shape, dtype, device_id, memory)
+
+    @staticmethod
     def from_host(array: Array, device_id: int) -> DeviceArray:
         source = np.ascontiguousarray(array)
-        memory = Allocation(array.nbytes, device_id)
+        copy = DeviceArray.empty(array.shape, array.dtype, device_id)
         with on_device(device_id):
             call(
                 "cuMemcpyHtoD_v2",
-                ctypes.c_uint64(memory.address),
+                ctypes.c_uint64(copy.address),
                 ctypes.c_void_p(source.ctypes.data),
                 ctypes.c_size_t(array.nbytes),
             )
             call("cuCtxSynchronize")  # A copy from pageable memory may return before it lands.
-        return DeviceArray(memory.address, array.shape, array.dtype, device_id, memory)
+        return copy
+
+    def read_ipc(self, handle: bytes, offset: int) -> None:
+        with on_device(self.device_id), _mapped(handle) as base:
+            _copy_on_device(self.address, base + offset, self.nbytes)
+
+    def write_ipc(self, handle: bytes, offset: int) -> None:
+        with on_device(self.device_id), _mapped(handle) as base:
+            _copy_on_device(base + offset, self.address, self.nbytes)
 
     def to_host(self) -> Array:
         array = np.empty(self.shape, self.dtype)

@@ -91,7 +91,7 @@ def serialize_byte_tensor(input_tensor: Array) -> bytes:
 def deserialize_bytes_tensor(encoded_tensor: bytes | Array) -> Array:
     """The inverse of `serialize_byte_tensor`, as a flat array."""
     data = bytes(encoded_tensor)
-    items = []
+    items: list[bytes] = []
     position = 0
     while position < len(data):
         start = position + _LENGTH.size

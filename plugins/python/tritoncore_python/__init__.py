@@ -28,6 +28,7 @@ def tritoncore_backend(backend: BackendContext) -> Iterator[Backend]:
             state=SharedState(options, environments),
             default_model_filename="model.py" if backend.name == "python" else "",
             device_kinds=("CPU", "GPU", "MODEL"),
+            accepts_device_tensors=True,
         )
 
 

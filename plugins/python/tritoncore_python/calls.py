@@ -3,7 +3,15 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tritoncore.backend import Call, InferRequest, InferResponse, Request, Services, ServingError
+from tritoncore.backend import (
+    Call,
+    Code,
+    InferRequest,
+    InferResponse,
+    Request,
+    Services,
+    ServingError,
+)
 from tritoncore_python.link import Link, pack_error
 from tritoncore_worker import wire
 from tritoncore_worker.wire import Message
@@ -28,7 +36,7 @@ class Calls:
         request = InferRequest(
             name, self._link.unpack(tensors), version, request_id, outputs, parameters or {}
         )
-        request.timeout_us, request.trace_parent = rest
+        request.timeout_us, request.trace_parent, request.device_outputs = rest
         if sequence or flags:
             request.sequence_id = sequence
             request.sequence_start = bool(flags & _SEQUENCE_START)
@@ -41,6 +49,9 @@ class Calls:
                 parents=self._parents(*origin),
             )
         except ServingError as error:
+            if error.code is Code.UNSUPPORTED and not streamed and "decoupled" in error.message:
+                hint = f"model '{name}' is decoupled, so call it with decoupled=True"
+                error = ServingError(hint, error.code)
             self._link.send((wire.CALL_RESPONSE, number, ([], None, pack_error(error)), True))
 
     def _forward(self, number: int, response: InferResponse) -> None:

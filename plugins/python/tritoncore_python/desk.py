@@ -1,4 +1,4 @@
-"""Answers a worker's requests for model control and custom metrics. For the server's loop only."""
+"""Answers a worker's requests for model control, metrics and GPU memory. For the loop only."""
 
 import asyncio
 import inspect
@@ -25,6 +25,10 @@ class ServiceDesk:
             "load_model": services.load_model,
             "unload_model": services.unload_model,
             "is_model_ready": services.is_model_ready,
+            "allocate_tensor": link.device_tensors.allocate,
+            "export_tensor": link.device_tensors.export,
+            "tensor_to_host": self._tensor_to_host,
+            "drop_tensor": link.device_tensors.take,
             "open_family": lambda *what: self._hold(self._families, services.metric_family(*what)),
             "open_metric": self._open_metric,
             "close_metric": self._close_metric,
@@ -61,6 +65,9 @@ class ServiceDesk:
 
         self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(on_done)
+
+    async def _tensor_to_host(self, token: int) -> list[wire.Message]:
+        return self._link.pack({"": await self._link.device_tensors.to_host(token)})
 
     def _hold(self, held: dict[int, Any], item: object) -> int:
         held[handle := next(self._handles)] = item

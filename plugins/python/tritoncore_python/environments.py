@@ -139,11 +139,7 @@ def _interpreter(prefix: Path) -> Path:
 
 def _safe_member(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
     """A symbolic link may point outside, as a venv's interpreter does; nothing is written there."""
-    if member.issym():
-        return tarfile.tar_filter(member, folder).replace(
-            uid=None, gid=None, uname=None, gname=None
-        )  # type: ignore[arg-type]
-    return tarfile.data_filter(member, folder)
+    return (tarfile.tar_filter if member.issym() else tarfile.data_filter)(member, folder)
 
 
 def _unpack(archive: Path) -> Path:

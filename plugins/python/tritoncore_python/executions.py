@@ -40,6 +40,7 @@ class Executions:
     ) -> None:
         self.running: dict[int, Execution] = {}
         self.completed = 0
+        self.uses_gpu = False
         self._link = link
         self._loop = loop
         self._timeout_secs = timeout_secs
@@ -67,12 +68,13 @@ class Executions:
                 request.id,
                 pack(request.inputs),
                 tuple(request.outputs),
-                _rare_fields(request)
+                _rare_fields(request, self.uses_gpu)
                 if decoupled
                 or request.parameters
                 or request.sequence_id
                 or request.timeout_us
                 or request.trace_parent
+                or (self.uses_gpu and request.device_outputs)
                 else None,
             )
             for key, request in zip(keys, batch, strict=False)
@@ -231,7 +233,7 @@ def _release(execution: Execution) -> None:
         execution.free.set_result(None)
 
 
-def _rare_fields(request: Request) -> Message:
+def _rare_fields(request: Request, uses_gpu: bool) -> Message:
     window = request.window
     return (
         window and (window.count, window.nbytes),
@@ -240,4 +242,5 @@ def _rare_fields(request: Request) -> Message:
         request.sequence_start | request.sequence_end << 1,
         request.timeout_us,
         request.trace_parent,
+        uses_gpu and request.device_outputs,
     )

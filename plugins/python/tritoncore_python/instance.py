@@ -21,8 +21,13 @@ class PythonInstance:
         self._context = context
         self._model = model
         self._logger = context.model.logger
-        gpu_uuid = None if context.kind == "MODEL" else context.gpu_uuid
-        self._launch = model.launch(context.model_file, context.threads, gpu_uuid)
+        self._launch = model.launch(context.model_file, context.threads)
+        self._isolated = model.options.isolate_gpu and context.kind != "MODEL"
+        if self._isolated:
+            self._launch.variables["CUDA_VISIBLE_DEVICES"] = context.gpu_uuid
+            self._launch.settings["only_gpu"] = (
+                context.device_id if context.device_id is not None else -1
+            )
         self._worker: Worker | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._settled = asyncio.Event()
@@ -53,6 +58,7 @@ class PythonInstance:
     async def _start_worker(self) -> None:
         worker = await self._model.start_worker(self._launch)
         worker.link.handlers[wire.READINESS] = self._on_readiness
+        worker.executions.uses_gpu = self._context.kind != "CPU"
         try:
             is_async = await worker.command("initialize", self._arguments())
         except BaseException:
@@ -88,12 +94,11 @@ class PythonInstance:
 
     def _arguments(self) -> dict[str, str]:
         context, model = self._context, self._context.model
-        isolated = self._model.options.isolate_gpu
         return {
             "model_config": json.dumps(config_to_dict(model.config)),
             "model_instance_kind": context.kind,
             "model_instance_name": context.name,
-            "model_instance_device_id": str(0 if isolated else context.device_id or 0),
+            "model_instance_device_id": str(0 if self._isolated else context.device_id or 0),
             "model_repository": str(self._model.directory.parent),
             "model_version": str(model.version),
             "model_name": model.name,

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tritoncore.backend import CONFIG_DTYPES, Code, ServingError, Tensor
+from tritoncore_python.device_tensors import DeviceTensors
 from tritoncore_python.process import WorkerProcess
 from tritoncore_worker import wire
 from tritoncore_worker.arena import Inbound, Outbound
@@ -57,6 +58,7 @@ class Link:
         self._inbound = Inbound(process.inbound, self._report_released)
         self._outbound = Outbound(process.outbound)
         self.handlers: dict[int, Callable[..., None]] = {wire.RELEASE: self._outbound.reclaim}
+        self.device_tensors = DeviceTensors()
         self.is_open = True
         self._outbox: list[Message] = []
         self._unsent = bytearray()
@@ -66,7 +68,9 @@ class Link:
         packed = []
         for name, array in tensors.items():
             number = _NUMBERS[array.dtype]
-            if number == _BYTES:
+            if not isinstance(array, np.ndarray):
+                data: object = self.device_tensors.lend(array)
+            elif number == _BYTES:
                 data = array.ravel().tolist()
             elif array.nbytes < INLINE_BYTES:
                 data = array.tobytes()
@@ -82,8 +86,11 @@ class Link:
                 tensors[name] = np.ndarray(shape, CONFIG_DTYPES[number], data)
             elif number == _BYTES:
                 tensors[name] = np.array(data, object).reshape(shape)
-            else:
+            elif type(data) is int:
                 tensors[name] = self._inbound.get(data, shape, CONFIG_DTYPES[number])
+            else:
+                block = self.device_tensors.take(*data)
+                tensors[name] = block.view(0, shape, CONFIG_DTYPES[number])
         return tensors
 
     def send(self, message: Message) -> None:
@@ -106,7 +113,13 @@ class Link:
             messages.insert(0, (wire.RELEASE, self._inbound.take_released()))
         if not (messages and self.is_open):
             return
-        data = wire.frame(messages)
+        try:
+            data = wire.frame(messages)
+        except ValueError:
+            # Someone's id or parameter is of a type that cannot be sent. The others' are intact.
+            self._outbox = messages[:-1]
+            self._loop.call_soon(self._flush)
+            raise
         if self._unsent:
             self._unsent += data
         elif (sent := self._write(data)) < len(data):

@@ -57,8 +57,7 @@ class PythonModel:
     def on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self.context.backend.services.loop).result()
 
-    def launch(self, model_file: Path, threads: int, gpu_uuid: str | None) -> Launch:
-        """`gpu_uuid` is the only GPU that an isolated worker sees; None leaves it all of them."""
+    def launch(self, model_file: Path, threads: int) -> Launch:
         file, root = self._code(model_file)
         variables = self._environment.variables()
         variables.setdefault("PYTHONIOENCODING", "utf-8:backslashreplace")
@@ -66,12 +65,11 @@ class PythonModel:
         if "OMP_NUM_THREADS" not in variables:
             for name in _THREAD_POOLS:
                 variables.setdefault(name, str(threads))
-        if self.options.isolate_gpu and gpu_uuid is not None:
-            variables["CUDA_VISIBLE_DEVICES"] = gpu_uuid
         settings: dict[str, str | int] = {
             "file": str(file),
             "root": str(root),
             "model_dir": str(self.directory),
+            "device_inputs": self.options.device_inputs,
             "window_bytes": self.context.backend.services.stream_window.nbytes,
         }
         return Launch(self._environment.command(), variables, settings)
@@ -107,7 +105,7 @@ class PythonModel:
             return
         # If this guess is right, the same process goes on to be the first instance.
         count = sum(group.count or 1 for group in config.instance_group) or 1
-        launch = self.launch(model_file, max(1, self.context.backend.cpu_budget // count), None)
+        launch = self.launch(model_file, max(1, self.context.backend.cpu_budget // count))
         text = self.on_loop(self._ask_for_config(launch, json.dumps(config_to_dict(config))))
         if text is not None:
             config.CopyFrom(parse_config_json(text))

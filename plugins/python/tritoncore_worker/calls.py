@@ -17,11 +17,13 @@ from triton_python_backend_utils import (
     PreferredMemory,
     ResponseIterator,
 )
+from triton_python_backend_utils._cuda import DeviceArray
 from triton_python_backend_utils._datatypes import BYTES
 
 from . import wire
 from .channel import Channel
-from .codec import pack_tensors, unpack_response, weight
+from .codec import fetch_lent, pack_tensors, unpack_response, weight
+from .devices import Lent
 from .executor import origin
 from .streams import running_loop
 from .wire import Message
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
 class _Call:
     def __init__(self, number: int, memory: PreferredMemory | None) -> None:
         self.number = number
-        self.memory = memory
+        self.gpu = memory._device_id if memory and memory._type == TRITONSERVER_MEMORY_GPU else None
         self.thread = threading.get_ident()
         self.responses: deque[tuple[InferenceResponse, int]] = deque()
         """Each with its weight, which is 0 for the final one."""
@@ -50,6 +52,8 @@ class Calls:
     def __init__(self, channel: Channel, spill_bytes: int) -> None:
         self._channel = channel
         self._spill_bytes = spill_bytes
+        self.uses_gpu = False
+        """Whether a call's tensors stay on their GPU, unless it prefers otherwise."""
         self._numbers = itertools.count(1)
         self._open: dict[int, _Call] = {}
         self._streamed: dict[int, _Call] = {}
@@ -58,7 +62,7 @@ class Calls:
     def infer(self, request: InferenceRequest) -> InferenceResponse:
         call = self._start(request, False)
         self._channel.wait(call.is_readable)
-        return _placed(call.responses.popleft()[0], call.memory)
+        return self._place(call.responses.popleft()[0], call)
 
     def infer_into(self, request: InferenceRequest, future: asyncio.Future[Any]) -> None:
         call = self._start(request, False, future)
@@ -78,19 +82,20 @@ class Calls:
     def _start(
         self, request: InferenceRequest, streamed: bool, waiter: asyncio.Future[Any] | None = None
     ) -> _Call:
+        call = _Call(next(self._numbers), request._preferred_memory)
         fields = (
             request._model_name,
             "" if request._model_version < 0 else str(request._model_version),
             request._id,
-            pack_tensors(request._inputs, self._channel.outbound),
+            pack_tensors(request._inputs, self._channel.outbound, self.uses_gpu),
             request._outputs,
             request._parameters,
             request._correlation_id,
             request._flags,
             request._timeout,
             request._trace_parent,
+            self.uses_gpu if request._preferred_memory is None else call.gpu is not None,
         )
-        call = _Call(next(self._numbers), request._preferred_memory)
         call.waiter = waiter
         self._open[call.number] = call
         if streamed:
@@ -111,11 +116,12 @@ class Calls:
             self._forget(call)
         if (waiter := call.waiter) is not None:
             loop = waiter.get_loop()
-            if loop is running_loop():
-                _settle(call, waiter, streamed)
+            # Fetching a tensor from a GPU waits for the server, which a handler must not do.
+            if loop is running_loop() and not Lent.tokens:
+                self._settle(call, waiter, streamed)
             else:
                 with suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(_settle, call, waiter, streamed)
+                    loop.call_soon_threadsafe(self._settle, call, waiter, streamed)
 
     def _forget(self, call: _Call) -> bool:
         self._streamed.pop(call.number, None)
@@ -175,26 +181,27 @@ class Calls:
             call.prepaid_bytes -= nbytes
         elif nbytes:
             self._channel.post((wire.CALL_READ, call.number))
-        return _placed(response, call.memory)
+        return self._place(response, call)
 
+    def _settle(self, call: _Call, waiter: asyncio.Future[Any], streamed: bool) -> None:
+        if waiter.done():
+            return
+        try:
+            waiter.set_result(None if streamed else self._place(call.responses.popleft()[0], call))
+        except Exception as exception:
+            waiter.set_exception(exception)
 
-def _settle(call: _Call, waiter: asyncio.Future[Any], streamed: bool) -> None:
-    if waiter.done():
-        return
-    try:
-        waiter.set_result(None if streamed else _placed(call.responses.popleft()[0], call.memory))
-    except Exception as exception:
-        waiter.set_exception(exception)
-
-
-def _placed(response: InferenceResponse, memory: PreferredMemory | None) -> InferenceResponse:
-    if memory is not None and memory._type == TRITONSERVER_MEMORY_GPU:
-        from triton_python_backend_utils._cuda import DeviceArray
-
-        for tensor in response._tensors:
-            if tensor._type != BYTES and isinstance(tensor._data, np.ndarray):
-                tensor._data = DeviceArray.from_host(tensor._data, memory._device_id)
-    return response
+    def _place(self, response: InferenceResponse, call: _Call) -> InferenceResponse:
+        if Lent.tokens:
+            fetch_lent(response._tensors, self._channel.inbound, stay_on_gpu=True)
+        if call.gpu is not None:
+            for tensor in response._tensors:
+                data = tensor._data
+                if isinstance(data, DeviceArray) and data.device_id != call.gpu:
+                    data = data.to_host()
+                if isinstance(data, np.ndarray) and tensor._type != BYTES:
+                    tensor._data = DeviceArray.from_host(data, call.gpu)
+        return response
 
 
 class _Responses(ResponseIterator):

@@ -5,15 +5,22 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from triton_python_backend_utils import InferenceResponse, Tensor, TritonError, TritonModelException
+from triton_python_backend_utils import (
+    InferenceResponse,
+    Tensor,
+    TritonError,
+    TritonModelException,
+    _host,
+)
 from triton_python_backend_utils._datatypes import BYTES, STORAGE, byte_strings
 from triton_python_backend_utils._errors import printable
 
 from .arena import Inbound, Outbound
+from .devices import Lent, hand_over
 from .wire import INLINE_BYTES, RESPONSE_OVERHEAD, Message
 
 _new = object.__new__
@@ -31,13 +38,28 @@ def unpack_tensors(packed: list[Message], arena: Inbound) -> list[Tensor]:
             tensor._data = np.ndarray(shape, STORAGE[number], data).copy()
         elif number == BYTES:
             tensor._data = np.array(data, object).reshape(shape)
-        else:
+        elif type(data) is int:
             tensor._data = arena.get(data, shape, STORAGE[number])
+        else:
+            tensor._data = cast("Any", Lent(data[0], data[1], shape, STORAGE[number]))
         tensors.append(tensor)
     return tensors
 
 
-def pack_tensors(tensors: Iterable[Tensor], arena: Outbound) -> list[Message]:
+def fetch_lent(tensors: list[Tensor], arena: Inbound, stay_on_gpu: bool) -> None:
+    """Gets the values of those that are on a GPU. Until then the model must not see them."""
+    for tensor in tensors:
+        lent: object = tensor._data
+        if isinstance(lent, Lent):
+            array = lent.fetch() if stay_on_gpu else None
+            if array is None:
+                packed = _host.current.ask("tensor_to_host", lent.token)
+                tensor._data = unpack_tensors(packed, arena)[0]._data
+            else:
+                tensor._data = array
+
+
+def pack_tensors(tensors: Iterable[Tensor], arena: Outbound, stay_on_gpu: bool) -> list[Message]:
     """Copies the values, so the model may then overwrite them."""
     packed: list[Message] = []
     data: Any
@@ -45,6 +67,9 @@ def pack_tensors(tensors: Iterable[Tensor], arena: Outbound) -> list[Message]:
         for tensor in tensors:
             array = tensor._data
             if not isinstance(array, np.ndarray):
+                if stay_on_gpu and (data := hand_over(array)):
+                    packed.append((tensor._name, tensor._type, array.shape, data))
+                    continue
                 array = array.to_host()
             if tensor._type == BYTES:
                 data = byte_strings(array)
@@ -62,6 +87,9 @@ def pack_tensors(tensors: Iterable[Tensor], arena: Outbound) -> list[Message]:
 def discard(packed: list[Message], arena: Outbound) -> None:
     """Frees tensors that were packed and will not be sent."""
     arena.reclaim(data for *_, data in packed if type(data) is int)
+    for *_, data in packed:
+        if type(data) is tuple:
+            _host.current.tell("drop_tensor", *data)
 
 
 def weight(packed: list[Message]) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
@@ -15,7 +16,8 @@ from triton_python_backend_utils import (
 
 from . import wire
 from .channel import Channel
-from .codec import describe, failure, format_traceback, unpack_tensors
+from .codec import describe, failure, fetch_lent, format_traceback, unpack_tensors
+from .devices import Lent
 from .outputs import OutputPacker
 from .streams import Sender, Streams
 from .wire import Message
@@ -33,12 +35,12 @@ class ServedRequest(InferenceRequest):
     _key: int
     _cancelled = False
     _returned = False
+    _device_outputs = False
     _sender: Sender | None = None
 
     def get_response_sender(self) -> Sender:
         if self._sender is None:
-            self._sender = self._executor.streams.sender(self._key, self._outputs, None)
-            self._sender._stream.cancelled = self._cancelled
+            self._sender = self._executor.streams.sender(self, None)
             if self._returned:
                 self._sender.detach()
         return self._sender
@@ -53,12 +55,18 @@ class ServedRequest(InferenceRequest):
 
 class Executor:
     def __init__(
-        self, execute: Callable[..., Any], config: dict[str, Any], folder: str, channel: Channel
+        self,
+        execute: Callable[..., Any],
+        config: dict[str, Any],
+        folder: str,
+        device_inputs: bool,
+        channel: Channel,
     ) -> None:
         self.channel = channel
         self._execute = execute
         self._name = config.get("name", "")
         self._folder = folder
+        self._device_inputs = device_inputs
         self._decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
         # Whether an iterative request comes back is known only when `execute` has returned.
         self.overlaps = self._decoupled and not config.get("sequence_batching", {}).get(
@@ -69,6 +77,8 @@ class Executor:
         self._batches: dict[int, list[ServedRequest]] = {}
         self._rescheduled: dict[int, Sender] = {}
         channel.handlers[wire.CANCEL] = self._cancel
+        if self._decoupled:
+            threading.Thread(target=self.streams.find_dropped_senders, daemon=True).start()
 
     def accept(self, number: int, packed: list[Message]) -> None:
         """Runs as the batch arrives, so that a cancellation right behind it finds its request."""
@@ -95,10 +105,11 @@ class Executor:
             request._flags,
             request._timeout,
             request._trace_parent,
+            request._device_outputs,
         ) = fields
         if window:
             sender = self._rescheduled.pop(request._key, None)
-            request._sender = sender or self.streams.sender(request._key, request._outputs, window)
+            request._sender = sender or self.streams.sender(request, window)
 
     def _cancel(self, key: int) -> None:
         if not self._decoupled:
@@ -112,6 +123,9 @@ class Executor:
 
     def _call(self, number: int) -> Any:
         requests = self._batches[number]
+        if Lent.tokens:
+            for request in requests:
+                fetch_lent(request._inputs, self.channel.inbound, self._device_inputs)
         origin.set((number, [request._key for request in requests] if self._decoupled else []))
         return self._execute(requests[:])
 
@@ -178,7 +192,7 @@ class Executor:
                 f"returned {kind} from execute, not a pb_utils.InferenceResponse"
             )
         try:
-            return self._packer.pack(response, request._outputs)
+            return self._packer.pack(response, request._outputs, request._device_outputs)
         except Exception as exception:
             return self._complaint(f"returned an output that cannot be sent: {exception!r}")
 

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from triton_python_backend_utils import Logger, ModelConfig, TritonModelException, _host
 
-from . import wire
+from . import devices, wire
 from .channel import Channel
 from .codec import describe, format_traceback
 from .executor import Executor
@@ -35,10 +35,14 @@ _READINESS_INTERVAL_SECS = 0.25
 
 
 class Worker:
-    def __init__(self, channel: Channel, file: Path, root: Path) -> None:
+    def __init__(self, channel: Channel, settings: dict[str, Any]) -> None:
         self._channel = channel
-        self._file = file
-        self._root = root
+        self._file = Path(settings["file"])
+        self._root = Path(settings["root"])
+        self._device_inputs = bool(settings["device_inputs"])
+        self._host = ServerHost(channel, settings["model_dir"], settings["window_bytes"])
+        _host.current = self._host
+        devices.see_only(settings.get("only_gpu"))
         self._class: Any = None
         self._model: Any = None
         self._executor: Executor
@@ -107,7 +111,8 @@ class Worker:
 
     def _show_tasks(self) -> None:
         for task in self._tasks.copy():
-            frames, step = [], task.get_coro()
+            frames = []
+            step: object = task.get_coro()
             while frame := getattr(step, "cr_frame", None):
                 frames.append((frame, frame.f_lineno))
                 step = getattr(step, "cr_await", None)
@@ -115,7 +120,7 @@ class Worker:
             sys.stderr.write("".join(["An async execute is waiting at:\n", *lines]))
 
     def _event_loop(self) -> asyncio.AbstractEventLoop:
-        if self._loop is None:
+        if self._loop is None or self._loop.is_closed():
             import asyncio
 
             self._loop = asyncio.new_event_loop()
@@ -162,13 +167,16 @@ class Worker:
         if inspect.iscoroutinefunction(getattr(model_class, "execute", None)):
             self._event_loop()  # What the model makes now must belong to the loop that runs it.
         config = json.loads(args["model_config"])
+        self._host.uses_gpu = args["model_instance_kind"] != "CPU"
         model = model_class()
         if hasattr(model, "initialize"):
             self._resolve(model.initialize(args))
         self._model = model
         if not callable(getattr(model, "execute", None)):
             raise TritonModelException(f"TritonPythonModel in {self._file} has no execute method")
-        self._executor = Executor(model.execute, config, str(self._root), self._channel)
+        self._executor = Executor(
+            model.execute, config, str(self._root), self._device_inputs, self._channel
+        )
         self._is_async = inspect.iscoroutinefunction(model.execute)
         if self._is_async:
             self._event_loop()
@@ -234,9 +242,10 @@ def main() -> NoReturn:
     threading.Thread(target=_end_with_server, args=[lifeline], daemon=True).start()
 
     channel = Channel(connection, inbound, outbound)
-    _host.current = ServerHost(channel, settings["model_dir"], settings["window_bytes"])
+    # A forked child shares the socket but must never write to it.
+    os.register_at_fork(after_in_child=lambda: vars(_host).pop("current", None))
     try:
-        Worker(channel, Path(settings["file"]), Path(settings["root"])).serve()
+        Worker(channel, settings).serve()
     except SystemExit as request:
         if not isinstance(request.code, (int, type(None))):
             print(request.code, file=sys.stderr)

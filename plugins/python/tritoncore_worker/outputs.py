@@ -34,7 +34,9 @@ class OutputPacker:
         self._checked: set[tuple[str, int, tuple[int, ...]]] = set()
         self._warned: set[str] = set()
 
-    def pack(self, response: InferenceResponse, wanted: Sequence[str]) -> Message:
+    def pack(
+        self, response: InferenceResponse, wanted: Sequence[str], stay_on_gpu: bool
+    ) -> Message:
         if response._error is not None:
             return failure(response._error.message(), response._error.code())
         tensors = []
@@ -43,7 +45,7 @@ class OutputPacker:
                 self._check(tensor)
             if tensor._name in wanted or not wanted:
                 tensors.append(tensor)
-        return pack_tensors(tensors, self._arena), response._parameters, None
+        return pack_tensors(tensors, self._arena, stay_on_gpu), response._parameters, None
 
     def _check(self, tensor: Tensor) -> None:
         if len(self._checked) >= _REMEMBERED_SHAPES:

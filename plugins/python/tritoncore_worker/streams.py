@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
-from collections.abc import Sequence
-from typing import Any
+import time
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from triton_python_backend_utils import (
     InferenceResponse,
@@ -19,6 +20,10 @@ from .codec import discard, failure, weight
 from .outputs import OutputPacker
 from .wire import Message
 
+if TYPE_CHECKING:
+    from .executor import ServedRequest
+
+_QUIET_SECS = 2.0
 _DROPPED = (
     "the model dropped this request's response sender without sending "
     "TRITONSERVER_RESPONSE_COMPLETE_FINAL"
@@ -69,18 +74,31 @@ class Streams:
             stream.read += count
             stream.read_bytes += nbytes
 
-    def sender(self, key: int, wanted: Sequence[str], window: tuple[int, int] | None) -> Sender:
-        stream = self.open[key] = Stream(key, window)
-        return Sender(self, stream, wanted)
+    def sender(self, request: ServedRequest, window: tuple[int, int] | None) -> Sender:
+        stream = self.open[request._key] = Stream(request._key, window)
+        stream.cancelled = request._cancelled
+        return Sender(self, stream, request)
+
+    def find_dropped_senders(self) -> NoReturn:
+        """A sender in a reference cycle goes only in a collection, which an idle process skips."""
+        before = collected = None
+        while True:
+            time.sleep(_QUIET_SECS)
+            now = [(key, stream.sent) for key, stream in self.open.copy().items()]
+            if now and now == before and now != collected:
+                collected = now
+                gc.collect()
+            before = now
 
 
 class Sender(InferenceResponseSender):
     """Without a window the model is not decoupled, and its first response ends the request."""
 
-    def __init__(self, streams: Streams, stream: Stream, wanted: Sequence[str]) -> None:
+    def __init__(self, streams: Streams, stream: Stream, request: ServedRequest) -> None:
         self._streams = streams
         self._stream = stream
-        self._wanted = wanted
+        self._wanted = request._outputs
+        self._device_outputs = request._device_outputs
         self._sent_error = False
 
     def is_cancelled(self) -> bool:
@@ -109,13 +127,16 @@ class Sender(InferenceResponseSender):
         elif response is None:
             self._end(None)
         elif final:
-            self._end(streams.packer.pack(response, self._wanted))
+            self._end(self._pack(response))
         elif response._error is not None:
             self._sent_error = True
-            result = streams.packer.pack(response, self._wanted)
+            result = self._pack(response)
             streams.channel.post((wire.RESPONSE, stream.key, result, False, 0))
         else:
             self._stream_one(response)
+
+    def _pack(self, response: InferenceResponse) -> Message:
+        return self._streams.packer.pack(response, self._wanted, self._device_outputs)
 
     def _stream_one(self, response: InferenceResponse) -> None:
         stream, channel = self._stream, self._streams.channel
@@ -123,7 +144,7 @@ class Sender(InferenceResponseSender):
             channel.wait(stream.has_room_in_bytes if running_loop() else stream.has_room)
         if stream.cancelled:
             return
-        result = self._streams.packer.pack(response, self._wanted)
+        result = self._pack(response)
         nbytes = weight(result[0])
         with stream.lock:
             stream.sent += 1
@@ -139,7 +160,7 @@ class Sender(InferenceResponseSender):
                 "a model that is not decoupled must send a response before its final flag"
             )
         else:
-            self._end(self._streams.packer.pack(response, self._wanted))
+            self._end(self._pack(response))
 
     def _end(self, result: Message | None) -> None:
         if self.detach():

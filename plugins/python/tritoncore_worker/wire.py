@@ -3,7 +3,8 @@
 A frame is a length and a marshalled list of messages. A message is a tuple that starts with its
 kind, and holds only exact built-in types. Some parts recur:
 
-    tensor   (name, datatype number, shape, data): bytes, a list of bytes, or an arena's address
+    tensor   (name, datatype number, shape, data)
+    data     bytes, a list of bytes, an arena's address, or a tuple that names memory on a GPU
     error    (message, code number)
     result   (tensors, parameters or None, error or None)
 
