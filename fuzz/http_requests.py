@@ -28,6 +28,7 @@ with atheris.instrument_imports(include=["tritoncore_frontends", "tritoncore.ten
     from tritoncore_frontends.http.decoding import attach_binary, decode_json, decode_raw
     from tritoncore_frontends.http.routing import Endpoint, Router
     from tritoncore_frontends.http.site import Site
+    from tritoncore_frontends.http.upload import content_length
     from tritoncore_frontends.limits import Limits
 
 DEPTH = 20
@@ -104,6 +105,8 @@ class Sink(asyncio.Transport):
 
 async def open_site(repository: str) -> Site:
     def answer(exchange) -> None:
+        if b"transfer-encoding" not in exchange.headers:
+            assert len(exchange.body) == content_length(exchange)
         exchange.respond(200, b"", [exchange.body])
 
     router = Router(
@@ -156,6 +159,7 @@ SEEDS = {
     try_compression: [gzip.compress(bytes(9000)), b"gzip;q=0.5, identity"],
     try_connection: [
         HEAD + b"Content-Length: 4\r\nExpect: 100-continue\r\n\r\n|ab|cd" + HEAD + b"\r\n",
+        (HEAD + b"Content-Length: 2\r\n\r\nab|") * 3,
         HEAD + b"Transfer-Encoding: chunked\r\n\r\n2\r\na|b\r\n0\r\nA: b\r\n\r\n",
         HEAD + b"Connection: upgrade\r\nUpgrade: h2c\r\nContent-Length: 1\r\n\r\na",
         HEAD + b"Inference-Header-Content-Length: 1\r\nContent-Length: 2\r\n\r\n|ab",

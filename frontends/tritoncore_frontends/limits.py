@@ -41,12 +41,12 @@ def add_limit_flags(group: Group) -> None:
         type=integer(1),
         default=defaults.max_tensor_count,
         metavar="N",
-        help="The most inputs, or outputs, that a request may list. Default: %(default)s.",
+        help="The most inputs, or outputs, that a request may list.",
     )
     group.add_argument(
         "--max-tensor-rank",
         type=integer(1, MAX_RANK),
         default=defaults.max_tensor_rank,
         metavar="N",
-        help="The most dimensions that an input may have, up to the default of %(default)s.",
+        help="The most dimensions that an input may have; it can only be lowered.",
     )

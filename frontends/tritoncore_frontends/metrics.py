@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from tritoncore.engine import Engine
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_MAX_BODY_SIZE = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,14 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--metrics-address",
         metavar="HOST",
-        help="The address to serve metrics on. Default: that of --http-address.",
+        help="The address to serve metrics on (default: that of --http-address).",
     )
     group.add_argument(
         "--metrics-port",
         type=integer(0, 65535),
         default=8002,
         metavar="PORT",
-        help="The port to serve metrics on. Default: %(default)s.",
+        help="The port to serve metrics on.",
     )
 
 
@@ -61,7 +60,7 @@ async def serve(engine: "Engine", options: argparse.Namespace) -> AsyncIterator[
     site = Site(
         engine,
         Router(endpoints, Access(())),
-        max_body_size=_MAX_BODY_SIZE,
+        max_body_size=options.http_max_input_size,
         max_header_size=options.http_max_header_size,
         read_timeout=options.http_header_timeout_secs,
     )

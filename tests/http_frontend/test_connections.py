@@ -62,12 +62,40 @@ def test_pipelined_requests_are_answered_in_order_however_they_are_split(server,
         assert [wire.response() for _ in expected] == expected
 
 
+def test_repeated_heads_and_layouts_carry_fresh_tensors(server):
+    def request(body, **extra):
+        entry = {"name": "IN", "datatype": "UINT8", "shape": [2]}
+        entry["parameters"] = {"binary_data_size": 2}
+        text = json.dumps({"inputs": [entry], "parameters": {"binary_data_output": True} | extra})
+        path = "/v2/models/blob/infer"
+        return post_bytes(path, text.encode() + body, f"{JSON_LENGTH}: {len(text)}")
+
+    with Wire(server) as wire:
+        for body in (b"ab", b"cd", b"\r\n"):
+            wire.send(request(body))
+            assert wire.response() == (200, body)
+        # Line ends between requests belong to no body.
+        for data in (request(b"ef") + b"\r\n", request(b"ef") + b"\r\n", b"\r\n" + request(b"ef")):
+            wire.send(data)
+            assert wire.response() == (200, b"ef")
+        wire.send(request(b"gh", timeout=10))
+        wire.response()
+        wire.send(request(b"gh", timeout=-1))
+        assert wire.response()[0] == 400
+
+
 def test_bad_request_is_refused_in_its_turn(server):
     with Wire(server) as wire:
         wire.send(raw_request(b"ok") + b"nonsense\r\n\r\n" + LIVE)
         assert wire.response() == (200, b"ok")
         status, body = wire.response()
         assert (status, b"not valid HTTP" in body, wire.file.read()) == (400, True, b"")
+
+
+def test_get_cannot_hold_a_large_body(server):
+    with Wire(server) as wire:
+        wire.send(LIVE[:-2] + b"Content-Length: 1000000\r\n\r\n")
+        assert wire.response()[0] == 400
 
 
 def test_expect_continue(server):

@@ -20,6 +20,7 @@ from tritoncore.tensors import DTYPES
 FLAGS = [
     "--model-control-mode=explicit",
     "--load-model=*",
+    "--load-on-demand",
     "--allow-client-shm",
     "--http-header-forward-pattern=^x-",
 ]
@@ -81,7 +82,8 @@ def test_large_json_goes_through_a_child_that_may_die(server):
     assert "element 100000 of input 'IN'" in error_of(infer(server, "scores", document), 400)
 
 
-def test_classification(server):
+def test_classification_by_a_model_that_is_loaded_on_demand(server, client):
+    client.unload_model("scores")
     document = {
         "inputs": [json_input("IN", "FP32", [1, 3, 2, 4], [1, 4])],
         "outputs": [{"name": "OUT", "parameters": {"classification": 2}}],
@@ -129,7 +131,8 @@ def test_unknown_paths_methods_and_models(server):
     assert server.request("HEAD", "/v2/health/live").status_code == 200
 
 
-def test_generate(server):
+def test_generate(server, client):
+    client.unload_model("text")
     answer = post(server, "/v2/models/text/versions/1/generate", {"IN": "é", "id": "7"}).json()
     assert answer == {"id": "7", "model_name": "text", "model_version": "1", "OUT": "é"}
     assert post(server, "/v2/models/scores/generate", {"IN": [1, 2]}).json()["OUT"] == [1, 2]

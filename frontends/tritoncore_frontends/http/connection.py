@@ -18,7 +18,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tritoncore.errors import ServingError, invalid
 from tritoncore_frontends.http.exchange import Exchange, HttpError
-from tritoncore_frontends.http.upload import Upload, too_large
+from tritoncore_frontends.http.repeats import LastHead
+from tritoncore_frontends.http.upload import Upload, content_length, too_large
 
 if TYPE_CHECKING:
     from tritoncore_frontends.http.site import Site
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 # How long a refused client may fall silent, and go on sending, before its connection is closed.
 _LINGER_SECS = 2
 _MAX_LINGER_SECS = 30
+_SMALL_BODY = 4096
 
 
 class Connection(HttpToolsProtocol):
@@ -43,6 +45,7 @@ class Connection(HttpToolsProtocol):
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
         self._upload: Upload | None = None
+        self._last_head = LastHead()
         self._overhead = 0
         """Bytes received since the last byte of any body."""
         self._refused_at = 0.0
@@ -62,15 +65,13 @@ class Connection(HttpToolsProtocol):
             if self.loop.time() < self._refused_at + _MAX_LINGER_SECS:
                 self._expect_data_within(_LINGER_SECS)
             return
-        try:
-            if self._upload is not None and self._upload.missing:
-                data = self._read_past_parser(self._upload, data)
-            while data:
-                data = self._parse(data)
-            if self._incoming is not None:
-                self._await_rest(self._incoming)
-        except ServingError as error:
-            self._refuse(error)
+        if self._incoming is None and self._last_head.matches(data):
+            self._waiting.append(self._last_head.fill(Exchange(self), data))
+        else:
+            try:
+                self._read(data)
+            except ServingError as error:
+                self._refuse(error)
         self._advance()
 
     def pause_writing(self) -> None:
@@ -147,6 +148,18 @@ class Connection(HttpToolsProtocol):
 
     # Reading
 
+    def _read(self, data: bytes) -> None:
+        was_idle = self._incoming is None and not self._waiting
+        rest = data
+        if self._upload is not None and self._upload.missing:
+            rest = self._read_past_parser(self._upload, rest)
+        while rest:
+            rest = self._parse(rest)
+        if self._incoming is not None:
+            self._await_rest(self._incoming)
+        elif was_idle and len(self._waiting) == 1:
+            self._last_head.remember(data, self._waiting[0])
+
     def _parse(self, data: bytes) -> bytes:
         """Returns what has to be parsed again."""
         self._overhead += len(data)
@@ -182,8 +195,14 @@ class Connection(HttpToolsProtocol):
             return
         self._expect_data_within(self.site.read_timeout)
         if self._upload is None:
-            self._upload = Upload(exchange, self.site.max_body_size)
             expects = exchange.headers.get(b"expect", b"").strip().lower() == b"100-continue"
+            if 0 < content_length(exchange) <= _SMALL_BODY and not expects:
+                # Many clients send even the smallest body apart from its headers.
+                return
+            if exchange.method != b"POST":
+                # Routes that need no key must not be able to use up the bytes that may be held.
+                raise invalid("only a POST request may have a body")
+            self._upload = Upload(exchange, self.site.max_body_size)
             if expects and exchange.is_modern and self.current is None and not self._waiting:
                 self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if self._chunks:

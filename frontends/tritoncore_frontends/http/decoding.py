@@ -66,7 +66,7 @@ def decode_json(text: bytes, max_depth: int, limits: Limits) -> Decoded:
             name = member(entry, "name", str, "an output")
             has_parameters = "parameters" in entry
             wanted[name] = member(entry, "parameters", dict, "an output") if has_parameters else {}
-        request.outputs = list(wanted)
+        request.outputs = tuple(wanted)
     return decoded
 
 

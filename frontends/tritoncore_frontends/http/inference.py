@@ -48,8 +48,7 @@ def infer(context: Context, exchange: Exchange) -> None:
         if b"content-encoding" not in headers:
             json_size = _json_size(exchange)
             if 0 < json_size <= LARGE_JSON_BYTES:
-                text = bytes(body[:json_size])
-                decoded = decode_json(text, context.max_json_depth, context.limits)
+                decoded = context.layouts.decode(bytes(body[:json_size]))
         if decoded is None or _is_slow_to_fill(context, decoded, len(body)):
             exchange.connection.site.spawn(exchange, _infer_slowly(context, exchange, decoded))
             return
@@ -103,10 +102,12 @@ def _is_slow_to_fill(context: Context, decoded: Decoded, body_size: int) -> bool
             return True
         if any(datatype == "BYTES" for _, datatype, _, _ in decoded.binary_inputs):
             return True
+    total = 0
     for name, datatype, _, parameters in decoded.shared_inputs:
         span = _input_span(context, name, parameters)
+        total += span.byte_size
         limit = LARGE_JSON_BYTES if datatype == "BYTES" else LARGE_COPY_BYTES
-        if span.on_device or span.byte_size > limit:
+        if span.on_device or total > limit:
             return True
     return False
 

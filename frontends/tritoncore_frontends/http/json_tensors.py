@@ -12,6 +12,8 @@ from tritoncore.errors import ServingError, invalid
 from tritoncore.tensors import DTYPES, Array, dtype_of, element_count
 from tritoncore_frontends.parameters import brief
 
+# Up to this many floats, a list is quicker to make than a wider array.
+_FEW = 64
 _WHOLE = frozenset({int})
 _REAL = frozenset({int, float})
 # The Python types that each datatype takes, and its `struct` code, which checks the range.
@@ -94,10 +96,15 @@ def write_values(name: str, array: Array) -> bytes:
             ) from None
     if kind in "biu":
         return orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY)
-    flat = flat.astype(np.float64)
-    text = orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY)
+    if flat.size <= _FEW and kind == "f":
+        text = orjson.dumps(flat.tolist())
+    else:
+        flat = flat.astype(np.float64)
+        text = orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY)
     # orjson writes null for NaN and the infinities.
-    return json.dumps(flat.tolist(), separators=(",", ":")).encode() if b"n" in text else text
+    if text.find(b"n") < 0:
+        return text
+    return json.dumps(flat.tolist(), separators=(",", ":")).encode()
 
 
 def _misfit(name: str, datatype: str, values: list[Any]) -> ServingError:

@@ -7,6 +7,7 @@ goes to a child process, which is started on first use and ends when it has been
 import asyncio
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -123,6 +124,8 @@ def answer_calls() -> None:
     """The child's main program."""
     calls, answers = sys.stdin.buffer, sys.stdout.buffer
     sys.stdout = sys.stderr
+    # A supervisor may signal every process of the service at once.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             pickle.dump(_answer(*pickle.load(calls)), answers, pickle.HIGHEST_PROTOCOL)

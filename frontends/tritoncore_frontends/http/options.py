@@ -12,11 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("HTTP")
 
     def add(flag: str, metavar: str, help: str, **options: object) -> None:
-        if "default" in options:
-            help += " Default: %(default)s."
         group.add_argument(flag, metavar=metavar, help=help, **options)  # type: ignore[arg-type]
 
-    add_switch(group, "--allow-http", True, "Listen for HTTP requests. Default: true.")
+    add_switch(group, "--allow-http", True, "Listen for HTTP requests.")
     add("--http-address", "HOST", "The address to listen on.", default="0.0.0.0")
     add("--http-port", "PORT", "The port to listen on.", type=integer(0, 65535), default=8000)
     add_switch(

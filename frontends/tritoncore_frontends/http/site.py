@@ -168,7 +168,9 @@ class Site:
         connections, before = self.state.connections, None
         while connections:
             unsent = [connection.transport.get_write_buffer_size() for connection in connections]
-            if unsent == before:
+            # A large response may still be on its way back from being converted or compressed.
+            preparing = self.state.tasks and not any(unsent)
+            if unsent == before and not preparing:
                 return
             before = unsent
             with suppress(TimeoutError):

@@ -15,6 +15,11 @@ def too_large(limit: int, what: str = "the request body") -> ServingError:
     )
 
 
+def content_length(exchange: Exchange) -> int:
+    """The parser has checked it. 0 for a chunked body."""
+    return int(exchange.headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
+
+
 class Upload:
     """Bytes count toward the server's limit as they arrive, not as they are promised."""
 
@@ -23,7 +28,7 @@ class Upload:
     def __init__(self, exchange: Exchange, limit: int) -> None:
         self._exchange = exchange
         self._limit = limit
-        self.missing = int(exchange.headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
+        self.missing = content_length(exchange)
         """Bytes still to come; 0 throughout for a chunked body."""
         self._buffer: memoryview | bytearray = bytearray()
         if self.missing > limit:
