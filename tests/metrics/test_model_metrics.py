@@ -145,11 +145,21 @@ def test_counts_outlive_a_reload_and_go_with_the_last_copy():
     old = acquire(metrics)
     old.record_success(record())
     new = acquire(metrics)
-    metrics.release(old)
+    metrics.release(old, ModelConfig())
     assert values(metrics, "nv_inference_request_success") == [1]
     assert values(metrics, "tritoncore_request_duration_seconds_count") == [1]
-    metrics.release(new)
+    metrics.release(new, ModelConfig())
     assert metrics.render() == b""
+
+
+@pytest.mark.parametrize(("gone", "team"), [("new", "old"), ("old", "new")])
+def test_tags_are_those_of_the_copy_that_stays(gone, team):
+    metrics = new_metrics()
+    configs = {name: ModelConfig(metric_tags={"team": name}) for name in ("old", "new")}
+    for config in configs.values():
+        stats = metrics.acquire("m", "1", config)
+    metrics.release(stats, configs[gone])
+    assert [labels["_team"] for labels, _ in samples(metrics, "nv_inference_count")] == [team]
 
 
 def test_names_and_tags_stay_text():
