@@ -64,7 +64,7 @@ class Session:
 
     def load_chain(self, *models):
         """An ensemble of models that each turn rows X into rows Y."""
-        tensors = ["X", *(f"after_{model}" for model in models[:-1]), "Y"]
+        tensors = ["X", *(f"between{index}" for index in range(1, len(models))), "Y"]
         steps = [
             f'step {{ model_name: "{model}" model_version: -1 '
             f'input_map {{ key: "X" value: "{given}" }} '

@@ -157,6 +157,16 @@ def test_a_device_output_reaches_a_cpu_step(server, pass_on, negate, region):
     np.testing.assert_array_equal(infer_in_place(server, name, region), -VALUES)
 
 
+@pytest.mark.parametrize("isolated", ["false", "true"])
+def test_a_device_tensor_reaches_a_worker_on_another_gpu(server, pass_on, region, isolated):
+    isolation = parameter("tritoncore.isolate_gpu", isolated)
+    body = "return pb_utils.Tensor.from_dlpack('Y', x.to_dlpack())"
+    last = f"gpus: {len(inventory().gpus) - 1}"
+    far = load_python(server, body, *SIGNATURE, ON_THE_DEVICE, isolation, group=last)
+    name = server.load_chain(pass_on, far)
+    np.testing.assert_array_equal(infer_in_place(server, name, region), VALUES)
+
+
 @pytest.mark.parametrize("isolated", [False, True])
 def test_a_python_instance_is_told_its_gpu(server, isolated):
     gpu = gpu_info(len(inventory().gpus) - 1)

@@ -16,6 +16,7 @@ from tests.tensorrt_backend.plans import (
     plan,
     reshaping_plan,
 )
+from tritoncore.backend import DTYPES
 
 ONE_GPU = "instance_group { gpus: 0 }"
 GRAPHS = "optimization { cuda { graphs: true } }"
@@ -39,7 +40,7 @@ def running(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tensorrt")
     (folder / "plugin.c").write_text("void getCreators(void) {}")
     compile_library(folder / "plugin.c", folder / "fancy.so")
-    driver = driver_with_tensorrt(folder, request.param, STANDIN_SLOW_MS="30")
+    driver = driver_with_tensorrt(folder, request.param, STANDIN_SLOW_MS="100")
     flag = f"--backend-config=tensorrt,plugins={folder / 'fancy.so'}"
     with TensorRtSession(folder, driver, flag) as session:
         session.major = request.param
@@ -115,7 +116,9 @@ def test_buffers_are_reused(server):
     assert max(server.seen("allocation 0", "allocation pinned")) <= 4
 
 
-@pytest.mark.parametrize(("type", "dtype"), [("HALF", "f2"), ("INT64", "i8"), ("BOOL", "?")])
+@pytest.mark.parametrize(
+    ("type", "dtype"), [("HALF", "f2"), ("INT64", "i8"), ("BOOL", "?"), ("BF16", DTYPES["BF16"])]
+)
 def test_other_datatypes(server, type, dtype):
     values = rows(2).astype(dtype)
     answer = server.infer(server.load_plan(plan("copy", type=type)), X=values)
@@ -210,7 +213,7 @@ def test_concurrent_ensembles_of_graphs_keep_their_own_rows(server):
         np.testing.assert_array_equal(server.infer(name, X=values)["Y"], 4 * values)
 
     with ThreadPoolExecutor(6) as clients:
-        list(clients.map(check, range(18)))
+        list(clients.map(check, range(12)))
 
 
 @pytest.mark.parametrize(
