@@ -31,6 +31,7 @@ SAVED_AS = {
     "gbk comment": CLEAN.replace("café", "模型").encode("gbk"),
     "shift-jis comment": CLEAN.replace("here", "表").replace("é", "e").encode("shift_jis"),
     "no-break spaces": CLEAN.replace(": ", ":\u00a0").encode(),
+    "spaced minus": CLEAN.replace("-1", "- 1").encode(),
     "end-of-file mark": CLEAN.encode() + b"\x1a",
 }
 

@@ -76,7 +76,6 @@ ERRORS = [
     ),
     ("version_policy { latest {} }", "selects no version"),
     ("version_policy { specific {} }", "numbers of version folders"),
-    ("instance_group { count: -1 }", "negative"),
     ("instance_group { kind: KIND_CPU gpus: [ 0 ] }", "KIND_CPU lists gpus"),
     ('instance_group { profile: "0" }', "only TensorRT"),
     ("instance_group { secondary_devices {} }", "secondary_devices"),
@@ -133,6 +132,9 @@ WARNINGS = [
     ('parameters { key: "a" value { string_value: "${dir}/x" } }', "placeholder ${dir}"),
     ("dynamic_batching { priority_queue_policy { key: 1 value {} } }", "without priority_levels"),
     (tensor("dims: [ 0 ]"), "always empty"),
+    ("instance_group { count: -1 }", "negative"),
+    (BASE.splitlines()[2], "'y' is listed twice"),
+    (warmup(ZEROS, rows=0), "runs with 1"),
 ]
 
 

@@ -20,7 +20,7 @@ MAX_CONFIG_BYTES = 16 << 20
 _LONGEST_QUOTE = 160
 
 _STRING = r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?"""
-_IGNORED = re.compile(rf"({_STRING})|#[^\n]*|[\ufeff\u200b]")
+_IGNORED = re.compile(rf"({_STRING})|#[^\n]*|[\ufeff\u200b]|(-)[ \t]+(?=\d)")
 _TOKEN = re.compile(rf"{_STRING}|[\w.+-]+|\S")
 
 
@@ -39,8 +39,9 @@ class Source:
         self.path = path
         text = re.sub(r"\r+\n|\r", "\n", _decode(content)).rstrip("\x1a\0")
         self._lines = text.split("\n")
-        # The same lines, less comments and invisible marks: what protobuf is given.
-        self.code = _IGNORED.sub(lambda match: match[1] or " ", text).split("\n")
+        # What protobuf is given: the same lines, less comments, invisible marks and the
+        # space in "- 1", which only its C++ parser allows.
+        self.code = _IGNORED.sub(lambda match: match[1] or match[2] or " ", text).split("\n")
 
     @classmethod
     def read(cls, path: Path) -> "Source":

@@ -97,7 +97,8 @@ def _check_group(
     config: ModelConfig, group: ModelInstanceGroup, field: FieldPath, report: Report
 ) -> None:
     if group.count < 0:
-        report.error((*field, "count"), "an instance group's count is negative", "use 1 or more")
+        message = "an instance group's count is negative, so the default is used"
+        report.warn((*field, "count"), message, "use 1 or more")
     if any(gpu < 0 for gpu in group.gpus):
         report.error((*field, "gpus"), "a GPU id is negative", "ids count from 0")
     if group.gpus and group.kind in (group.KIND_CPU, group.KIND_MODEL):

@@ -174,5 +174,5 @@ def _check_initial_state(
     if any(size < 0 for size in initial.dims) or not shapes_agree(initial.dims, state.dims):
         message = f"{label} has dims {list(initial.dims)}"
         report.error((*field, "dims"), message, f"give fixed sizes that fit {list(state.dims)}")
-    if not initial.zero_data and not initial.data_file:
+    if initial.WhichOneof("state_data") is None:
         report.error(field, f"{label} has no data", 'add zero_data: true or data_file: "..."')

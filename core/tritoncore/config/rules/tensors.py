@@ -10,14 +10,15 @@ from tritoncore.config.tensors import Tensor, type_name
 
 def check_tensors(config: ModelConfig, report: Report, *, complete: bool) -> None:
     for kind in ("input", "output"):
-        seen = set()
+        seen: dict[str, Tensor] = {}
         for index, tensor in enumerate(getattr(config, kind)):
             field, label = (kind, index), f"{kind} '{tensor.name}'"
             if not tensor.name:
                 report.error(field, f"{kind} {index + 1} has no name", 'add name: "..."')
             elif tensor.name in seen:
-                report.error(field, f"{label} is listed twice", "remove or rename one")
-            seen.add(tensor.name)
+                note = report.warn if tensor == seen[tensor.name] else report.error
+                note(field, f"{label} is listed twice", "remove or rename one")
+            seen[tensor.name] = tensor
             _check_tensor(tensor, field, label, report, complete)
             if tensor.is_shape_tensor and config.backend in ("onnxruntime", "python"):
                 message = f"{label} is marked as a shape tensor, which only TensorRT has"

@@ -17,8 +17,7 @@ def check_warmup(config: ModelConfig, report: Report, *, complete: bool) -> None
     for index, sample in enumerate(config.model_warmup):
         field, label = ("model_warmup", index), f"warm-up sample '{sample.name}'"
         if sample.batch_size == 0:
-            report.warn(field, f"{label} has no batch_size, so it is skipped", "add batch_size: 1")
-            continue
+            report.warn(field, f"{label} has no batch_size, so it runs with 1", "add batch_size: 1")
         if (complete or config.max_batch_size) and sample.batch_size > max(
             config.max_batch_size, 1
         ):
