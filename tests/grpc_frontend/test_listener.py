@@ -150,9 +150,12 @@ def relay(server):
 
 def test_responses_are_compressed(guarded):
     zeros = np.zeros(200_000, np.int32)
-    with relay(guarded) as tap, Client(tap) as client:
-        response = client.infer(request("echo", inputs={"IN": zeros}), metadata=KEY)
-    assert response.raw_output_contents == [zeros.tobytes()]
+    message = request("echo", inputs={"IN": zeros})
+    with relay(guarded) as tap, Client(tap) as client, client.stream(KEY) as stream:
+        stream.send(message, message)
+        responses = [each.infer_response for each in stream.finish()]
+        responses.append(client.infer(message, metadata=KEY))
+    assert [response.raw_output_contents for response in responses] == [[zeros.tobytes()]] * 3
     assert tap.received < zeros.nbytes / 20
 
 
@@ -172,6 +175,16 @@ def test_port_in_use_is_explained(launch_with, guarded):
     second = launch_with(f"--grpc-port={guarded.ports['grpc']}", until=None)
     assert second.process.wait(TIMEOUT) != 0
     assert f"cannot listen for gRPC on {guarded.grpc}" in second.log()
+
+
+@pytest.mark.slow
+def test_servers_that_agree_share_a_port(launch_with):
+    first = launch_with("--reuse-grpc-port")
+    launch_with("--reuse-grpc-port", f"--grpc-port={first.ports['grpc']}")
+    first.process.terminate()
+    first.process.wait(TIMEOUT)
+    with Client(first) as client:
+        assert client.call("ServerLive").live
 
 
 def test_pool_size_below_one_is_refused(capsys):

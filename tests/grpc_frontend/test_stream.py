@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import pytest
 
 from tests.grpc_frontend.served import Client, outputs_of, refused, request
@@ -135,3 +136,13 @@ def test_pool_size_bounds_the_producer_and_open_requests_bound_reading(launch_wi
         assert ids(stream.read() for _ in range(13)) == ["big"] * 12 + ["unread"]
         client.open_gate("talker", "held")
         assert ids(stream.finish()) == ["held"]
+
+
+def test_unread_answers_of_an_ordinary_model_are_dropped_in_the_end(launch_with):
+    server = launch_with("--stalled-reader-timeout-secs=0.2", "--stream-window-bytes=2000000")
+    large = {"IN": np.zeros(2 * MEBIBYTE_OF_INTS, np.int32)}
+    with Client(server, options=SMALL_BUFFER) as client, client.stream() as stream:
+        stream.send(request("talker", "bystander", gated=True), *[request("echo", "", large)] * 8)
+        client.wait_for("talker", "bystander.cancelled")
+        with refused("CANCELLED", "--stalled-reader-timeout-secs"):
+            stream.finish()

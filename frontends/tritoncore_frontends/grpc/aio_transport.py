@@ -1,6 +1,7 @@
 """The fallback transport, on grpcio's public `grpc.aio`: a task for each call, and slower."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeAlias
@@ -48,6 +49,7 @@ class AioTransport(grpc.GenericRpcHandler):
         return self._open_calls > 0
 
     async def start(self) -> None:
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         await self._server.start()
 
     async def stop(self, grace_secs: float) -> None:
@@ -106,6 +108,11 @@ class AioTransport(grpc.GenericRpcHandler):
 
     def _on_done(self, _: object) -> None:
         self._open_calls -= 1
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """grpc.aio logs a traceback whenever a client leaves just as its reply is being sent."""
+    return not str(record.msg).startswith("ExecuteBatchError raised in core")
 
 
 async def _refuse(error: ServingError, _: object, context: _Context) -> None:

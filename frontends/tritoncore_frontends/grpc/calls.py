@@ -84,7 +84,9 @@ class Transport(Protocol):
     """A listening gRPC server."""
 
     port: int
+    """0 if it could not be opened."""
     sessions: set[Session]
+    """Those of the streams that are open."""
 
     @property
     def busy(self) -> bool:

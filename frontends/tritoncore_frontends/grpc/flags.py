@@ -6,6 +6,7 @@ from tritoncore.cli.flags import add_no_effect, add_switch, integer
 from tritoncore_frontends.access import add_restriction_flags
 from tritoncore_frontends.parameters import header_pattern
 
+COMPRESSION_OPTION = "grpc.default_compression_level"
 _INT32_MAX = 2**31 - 1
 _COMPRESSION_LEVELS = ("none", "low", "medium", "high")
 
@@ -53,24 +54,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("gRPC")
 
     def add_integer(flag: str, default: int | None, text: str, low: int = 0) -> None:
-        suffix = "" if default is None else " Default: %(default)s."
-        group.add_argument(
-            flag, type=integer(low, _INT32_MAX), default=default, metavar="N", help=text + suffix
-        )
+        kind = integer(low, _INT32_MAX)
+        group.add_argument(flag, type=kind, default=default, metavar="N", help=text)
 
-    add_switch(group, "--allow-grpc", True, "Serve gRPC. Default: true.")
+    add_switch(group, "--allow-grpc", True, "Serve gRPC.")
     group.add_argument(
         "--grpc-address",
         default="0.0.0.0",
         metavar="HOST",
-        help="The address to listen on. Default: %(default)s.",
+        help="The address to listen on.",
     )
     group.add_argument(
         "--grpc-port",
         type=integer(0, 65535),
         default=8001,
         metavar="PORT",
-        help="The port to listen on. Default: %(default)s.",
+        help="The port to listen on.",
     )
     add_switch(group, "--reuse-grpc-port", False, "Share the port with servers that also set this.")
     group.add_argument(
@@ -78,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("auto", "queue", "aio"),
         default="auto",
         help="'queue' drives grpcio's completion queue through a private API, and is faster; "
-        "'aio' uses grpc.aio. The default takes 'queue' if it fits the installed grpcio.",
+        "'aio' uses grpc.aio. 'auto' takes 'queue' if it fits the installed grpcio.",
     )
     group.add_argument(
         "--grpc-header-forward-pattern",
@@ -92,7 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         choices=_COMPRESSION_LEVELS,
         default="none",
-        help="Compress responses for clients that accept it. Default: %(default)s.",
+        help="Compress responses for clients that accept it.",
     )
 
     add_integer("--grpc-max-message-size", _INT32_MAX, "The most bytes in one request.", low=1)
@@ -100,12 +99,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--grpc-max-response-pool-size",
         None,
         "How many of a streamed request's responses may wait to be written before its model "
-        "must wait too. Default: the server's limit for all streams.",
+        "must wait too. Overrides --stream-window-count for gRPC.",
         low=1,
     )
     add_integer(
         "--grpc-max-stream-requests",
-        1024,
+        16384,
         "Stop reading a stream while this many of its requests are not fully answered.",
         low=1,
     )
@@ -144,7 +143,7 @@ def channel_options(options: argparse.Namespace) -> list[tuple[str, int]]:
         "grpc.enable_channelz": 0,
     }
     if level := _COMPRESSION_LEVELS.index(options.grpc_infer_response_compression_level):
-        chosen["grpc.default_compression_level"] = level
+        chosen[COMPRESSION_OPTION] = level
     for flag, (name, default, _) in _CONNECTION_FLAGS.items():
         value = getattr(options, flag.removeprefix("--").replace("-", "_"))
         if value or default:

@@ -4,9 +4,9 @@ As in Triton, ordinary models and refusals answer in the order of their requests
 decoupled model's responses go out as they come. An error is a message like any other, unless
 the client sent the header `triton_grpc_error: true`; then it ends the call with its status.
 
-A request stays open until its last response has been written. Nothing here grows without bound:
-the engine's window limits each request's unwritten responses, and reading pauses while too many
-requests are open or too many bytes are unwritten.
+A request stays open until its last response has been written. The engine's window limits each
+decoupled request's unwritten responses, and reading pauses while the stream holds too many open
+requests, or too many bytes in either direction.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tritoncore.errors import ServingError
+from tritoncore.errors import Code, ServingError
 from tritoncore.messages import Call, InferResponse
 from tritoncore_frontends.grpc.calls import StreamCall, reportable, shutting_down
 from tritoncore_frontends.grpc.decoding import Delivery, identify
@@ -25,6 +25,8 @@ from tritoncore_frontends.grpc.inference import Inference
 if TYPE_CHECKING:
     from tritoncore.scheduling import ServedModel
 
+_MAX_OPEN_REQUEST_BYTES = 256 << 20
+
 
 @dataclass(slots=True, eq=False)
 class _Exchange:
@@ -33,6 +35,7 @@ class _Exchange:
     call: Call | None = None
     model: "ServedModel | None" = None
     delivery: Delivery | None = None
+    nbytes: int = 0
     in_order: bool = True
     held: "_Outgoing | None" = None
     """Its answer, while that waits for the answers to earlier requests."""
@@ -52,7 +55,9 @@ class InferStream:
         self._order: deque[_Exchange] = deque()
         # While it is not empty, its head is being written or is about to be.
         self._outbox: deque[_Outgoing] = deque()
+        self._open_request_bytes = 0
         self._unwritten_bytes = 0
+        self._stall_timer: asyncio.TimerHandle | None = None
         self._reading = True
         self._no_more_requests = False
         self._last_status: ServingError | None = None
@@ -70,23 +75,19 @@ class InferStream:
     def on_written(self) -> None:
         message, exchange, final, _ = self._outbox.popleft()
         self._unwritten_bytes -= len(message)
-        if final:
-            self._open.discard(exchange)
-        elif exchange.call:
-            exchange.call.mark_read()
         if self._outbox:
             self._write()
+        if final:
+            self._close(exchange)
+        elif exchange.call:
+            exchange.call.mark_read()
         if not self._reading or self._no_more_requests:
             self._advance()
 
     def on_cancel(self) -> None:
         self._ended = True
-        abandoned, self._open = self._open, set()
-        self._order.clear()
         self._outbox.clear()
-        for exchange in abandoned:
-            if exchange.call:
-                exchange.call.cancel()
+        self._abandon_requests()
 
     def on_shutdown(self) -> None:
         if not self._no_more_requests:
@@ -109,6 +110,10 @@ class InferStream:
             self._order.append(exchange)
             self._on_response(exchange, refusal)
             return
+        if not request.sequence_id:
+            # A sequence in the backlog waits for another's end, which may be still unread.
+            exchange.nbytes = len(wire)
+            self._open_request_bytes += len(wire)
         exchange.model = inference.find_model(request)
         if exchange.model and exchange.model.decoupled:
             exchange.in_order = False
@@ -116,18 +121,15 @@ class InferStream:
             self._order.append(exchange)
 
     def _on_response(self, exchange: _Exchange, response: InferResponse) -> None:
-        if self._ended:
+        if exchange not in self._open:
             return
         if exchange.model is None and exchange.call:
             self._settle_order(exchange, response)
         delivery, error = exchange.delivery, response.error
-        if response.final:
-            # The engine's call refers to this exchange, and the cycle would wait for the collector.
-            exchange.call = None
         if not error:
             is_bare_flag = response.final and not (response.outputs or response.parameters)
             if is_bare_flag and not exchange.in_order and not (delivery and delivery.empty_final):
-                self._open.discard(exchange)
+                self._close(exchange)
                 self._advance()
                 return
             try:
@@ -144,6 +146,8 @@ class InferStream:
         if exchange.in_order:
             exchange.held = message, exchange, True, error
             self._release_in_order()
+            if self._stall_timer is None:
+                self._watch_for_stall()
         else:
             self._queue((message, exchange, response.final, error))
 
@@ -187,10 +191,51 @@ class InferStream:
         elif (
             not self._reading
             and len(self._open) < self._inference.max_stream_requests
+            and self._open_request_bytes < _MAX_OPEN_REQUEST_BYTES
             and self._unwritten_bytes <= self._inference.window.nbytes
         ):
             self._reading = True
             self._call.read()
+
+    def _watch_for_stall(self, head: _Outgoing | None = None) -> None:
+        """Ordinary models answer whether or not the client reads, so only time limits the pile."""
+        self._stall_timer = None
+        timeout = self._inference.engine.settings.stalled_reader_timeout_secs
+        if (
+            not timeout
+            or not self._outbox
+            or self._unwritten_bytes <= self._inference.window.nbytes
+        ):
+            return
+        if self._outbox[0] is not head:
+            self._stall_timer = self._loop.call_later(
+                timeout, self._watch_for_stall, self._outbox[0]
+            )
+            return
+        # The status has to wait for the write that is under way.
+        self._outbox = deque([head])
+        self._abandon_requests()
+        self._no_more_requests = True
+        self._last_status = ServingError(
+            f"the client read no response for {timeout:g} s (--stalled-reader-timeout-secs)",
+            Code.CANCELLED,
+        )
+
+    def _close(self, exchange: _Exchange) -> None:
+        self._open.discard(exchange)
+        self._open_request_bytes -= exchange.nbytes
+        # Its callback refers back to the exchange, and that cycle would wait for the collector.
+        exchange.call = None
+
+    def _abandon_requests(self) -> None:
+        if self._stall_timer:
+            self._stall_timer.cancel()
+        abandoned, self._open = self._open, set()
+        self._order.clear()
+        for exchange in abandoned:
+            call, exchange.call, exchange.held = exchange.call, None, None
+            if call:
+                call.cancel()
 
     def _finish(self, error: ServingError | None) -> None:
         self.on_cancel()

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -36,18 +37,14 @@ async def listen(engine: "Engine", options: argparse.Namespace) -> AsyncIterator
         warn_of_open_uploads(engine.settings, access, host, "--grpc-restricted-protocol")
 
     address = f"{host}:{options.grpc_port}"
+    credentials = _credentials(options)
+    if problem := _try_binding(host, options.grpc_port, options.reuse_grpc_port):
+        raise _cannot_listen(address, problem)
     transport: Transport = _transport_type(options.grpc_transport)(
-        Service(engine, options, access).route,
-        address,
-        channel_options(options),
-        _credentials(options),
+        Service(engine, options, access).route, address, channel_options(options), credentials
     )
     if not transport.port:
-        raise ServingError(
-            f"cannot listen for gRPC on {address}: the port is in use, or the address is not "
-            "this machine's; choose another with --grpc-port or --grpc-address",
-            Code.UNAVAILABLE,
-        )
+        raise _cannot_listen(address, "grpcio could not open it")
     await transport.start()
     try:
         yield f"{host}:{transport.port}"
@@ -63,6 +60,27 @@ async def _close(transport: Transport) -> None:
     while transport.busy and loop.time() < deadline:
         await asyncio.sleep(0.005)
     await transport.stop(_GOODBYE_SECS)
+
+
+def _try_binding(host: str, port: int, shared: bool) -> str:
+    """Why the address cannot be used, if so. grpcio would print that in its own words and form."""
+    try:
+        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if shared:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            probe.bind(address)
+    except OSError as error:
+        return error.strerror or str(error)
+    return ""
+
+
+def _cannot_listen(address: str, problem: str) -> ServingError:
+    return ServingError(
+        f"cannot listen for gRPC on {address}: {problem}; change --grpc-port or --grpc-address",
+        Code.UNAVAILABLE,
+    )
 
 
 def _transport_type(choice: str) -> type[queue_transport.QueueTransport] | type[AioTransport]:

@@ -1,14 +1,19 @@
-"""The default transport: grpcio's completion queue, driven directly from the event loop.
+"""The default transport: grpcio's completion queues, driven directly from the event loop.
 
-grpcio's C core does the I/O on its own threads and reports each finished operation as an event.
-The loop takes events without blocking for as long as there are any. Only when the queue is
-empty does a helper thread block on it, so a burst of any length costs one wake-up, and the helper
-never competes for the GIL while there is work. An event's tag is the method that handles it.
+grpcio's C core does the I/O on its own threads and reports each finished operation as an event,
+whose tag is the method that handles it. The loop takes events without blocking for as long as
+there are any. Only an empty queue is left to a helper thread, so a burst of any length costs one
+wake-up, and the helper does not compete for the GIL while there is work.
+
+New calls arrive on one queue and their operations end on another. A small request's message is
+there as soon as its call is, and the end of its reply can wait, so the second queue mostly needs
+no helper: a timer sweeps up what is left on it.
 
 This is the only module that touches grpcio's private `cygrpc`; `misfit` checks that it can.
 """
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -28,6 +33,7 @@ from tritoncore_frontends.grpc.calls import (
     reportable,
     status_of,
 )
+from tritoncore_frontends.grpc.flags import COMPRESSION_OPTION
 
 try:
     from grpc._cython import cygrpc
@@ -38,8 +44,68 @@ _ACCEPTS_POSTED = 64
 # After this many events the loop's other work gets a turn.
 _EVENTS_PER_TURN = 256
 # Watching a call for cancellation costs an event of its own, which most calls end too soon to
-# need. A call is watched once it has lasted between one and two of these periods.
-_WATCH_AFTER_SECS = 0.005
+# need. A call is watched from the second sweep that finds it open.
+_SWEEP_SECS = 0.005
+# The core compresses a message on the thread that sends it, so a larger one is sent off the loop.
+_COMPRESS_ON_LOOP_BYTES = 32 << 10
+
+
+class _Queue:
+    """A completion queue. The loop has it, until `hand_over` lends it to the helper thread."""
+
+    def __init__(self, on_empty: Callable[[], None]) -> None:
+        self.core = cygrpc.CompletionQueue()
+        self._on_empty = on_empty
+        self._loop = asyncio.get_running_loop()
+        self._ended = self._loop.create_future()
+        self._with_loop = True
+        self._helpers_turn = threading.Lock()
+        self._helpers_turn.acquire()
+
+    def start(self) -> None:
+        threading.Thread(target=self._wait_for_events, name="grpc-events", daemon=True).start()
+        self.hand_over()
+
+    def hand_over(self) -> None:
+        if self._with_loop:
+            self._with_loop = False
+            self._helpers_turn.release()
+
+    def drain(self) -> None:
+        if self._with_loop:
+            self._handle(self.core.poll(0))
+
+    async def close(self) -> None:
+        self.core.shutdown()
+        self._on_empty = self.hand_over
+        self.hand_over()
+        await self._ended
+
+    def _wait_for_events(self) -> None:
+        """The helper thread."""
+        while self._helpers_turn.acquire():
+            event = self.core.poll()
+            if event.completion_type == cygrpc.CompletionType.queue_shutdown:
+                self._loop.call_soon_threadsafe(self._ended.set_result, None)
+                return
+            self._loop.call_soon_threadsafe(self._handle, event)
+            # The event holds its call, which the core cannot free until we let go.
+            del event
+
+    def _handle(self, event: Any) -> None:
+        self._with_loop = False
+        poll = self.core.poll
+        for _ in range(_EVENTS_PER_TURN):
+            if event.tag is None:
+                self._with_loop = True
+                self._on_empty()
+                return
+            try:
+                event.tag(event)
+            except Exception:
+                logger.exception("a gRPC event could not be handled")
+            event = poll(0)
+        self._loop.call_soon(self._handle, event)
 
 
 class QueueTransport:
@@ -52,16 +118,18 @@ class QueueTransport:
     ) -> None:
         self.sessions: set[Session] = set()
         self.open_calls = 0
+        self.awaited = 0
+        """How many calls wait for an event that cannot be left to the next sweep."""
+        compresses = COMPRESSION_OPTION in dict(options)
+        self.max_bytes_on_loop = _COMPRESS_ON_LOOP_BYTES if compresses else math.inf
         self._route = route
         self._loop = asyncio.get_running_loop()
-        self._queue, self._server = _new_server(options)
+        self._arrivals = _Queue(self._after_arrivals)
+        self._operations = _Queue(self._after_operations)
+        self._server = _new_server(options, self._arrivals.core)
         secure = credentials._credentials if credentials else None  # type: ignore[attr-defined]
         self.port: int = self._server.add_http2_port(address.encode(), secure)
         self._accepting = True
-        self._stopped = self._loop.create_future()
-        self._ended = self._loop.create_future()
-        # Held while the loop has the queue; released to send the helper thread to wait on it.
-        self._turn = threading.Lock()
         self._young: set[_UnaryCall] = set()
         self._older: set[_UnaryCall] = set()
         self._sweeper: asyncio.TimerHandle | None = None
@@ -73,49 +141,27 @@ class QueueTransport:
     async def start(self) -> None:
         self._server.start()
         for _ in range(_ACCEPTS_POSTED):
-            self._server.request_call(self._queue, self._queue, self._on_call)
-        threading.Thread(target=self._wait_for_events, name="grpc-events", daemon=True).start()
+            self._server.request_call(self._operations.core, self._arrivals.core, self._on_call)
+        self._arrivals.start()
+        self._operations.start()
 
     async def stop(self, grace_secs: float) -> None:
         self._accepting = False
-        self._server.shutdown(self._queue, lambda _: self._stopped.set_result(None))
-        await asyncio.wait([self._stopped], timeout=grace_secs)
+        stopped = self._loop.create_future()
+        self._server.shutdown(self._arrivals.core, stopped.set_result)
+        await asyncio.wait([stopped], timeout=grace_secs)
         self._server.cancel_all_calls()
-        await self._stopped
+        await stopped
+        await self._arrivals.close()
         # No operation may start on a queue that is shut down, and cancelled calls still start some.
-        while self.open_calls:
-            await asyncio.sleep(_WATCH_AFTER_SECS)
-        self._queue.shutdown()
-        await self._ended
+        while self.open_calls or self._sweeper:
+            await asyncio.sleep(_SWEEP_SECS)
+        await self._operations.close()
         self._server.destroy()
-
-    def _wait_for_events(self) -> None:
-        """The helper thread."""
-        while self._turn.acquire():
-            event = self._queue.poll()
-            if event.completion_type == cygrpc.CompletionType.queue_shutdown:
-                self._loop.call_soon_threadsafe(self._ended.set_result, None)
-                return
-            self._loop.call_soon_threadsafe(self._drain, event)
-            # The event holds its call, which the core cannot free until we let go.
-            del event
-
-    def _drain(self, event: Any) -> None:
-        poll = self._queue.poll
-        for _ in range(_EVENTS_PER_TURN):
-            try:
-                event.tag(event)
-            except Exception:
-                logger.exception("a gRPC event could not be handled")
-            event = poll(0)
-            if event.tag is None:
-                self._turn.release()
-                return
-        self._loop.call_soon(self._drain, event)
 
     def _on_call(self, event: Any) -> None:
         if self._accepting:
-            self._server.request_call(self._queue, self._queue, self._on_call)
+            self._server.request_call(self._operations.core, self._arrivals.core, self._on_call)
         if not event.success:
             return
         self.open_calls += 1
@@ -130,20 +176,35 @@ class QueueTransport:
         else:
             _StreamCall(self, event.call, metadata, method)
 
+    def _after_arrivals(self) -> None:
+        self._operations.drain()
+        self._arrivals.hand_over()
+
+    def _after_operations(self) -> None:
+        if self.awaited or not self._sweeper:
+            self._operations.hand_over()
+
+    def start_off_loop(self, call: Any, operations: tuple[Any, ...], tag: object) -> None:
+        def on_started(_: object) -> None:
+            self.open_calls -= 1
+
+        self.open_calls += 1  # Keeps the queue open, even if the call closes meanwhile.
+        started = self._loop.run_in_executor(None, call.start_server_batch, operations, tag)
+        started.add_done_callback(on_started)
+
     def watch_later(self, call: "_UnaryCall") -> set["_UnaryCall"]:
         """Returns the set that the call must leave when it ends."""
         self._young.add(call)
         if self._sweeper is None:
-            self._sweeper = self._loop.call_later(_WATCH_AFTER_SECS, self._sweep)
+            self._sweeper = self._loop.call_later(_SWEEP_SECS, self._sweep)
         return self._young
 
     def _sweep(self) -> None:
         for call in self._older:
             call.watch()
         self._older, self._young = self._young, set()
-        self._sweeper = (
-            self._loop.call_later(_WATCH_AFTER_SECS, self._sweep) if self._older else None
-        )
+        self._sweeper = self._loop.call_later(_SWEEP_SECS, self._sweep) if self._older else None
+        self._operations.drain()
 
 
 class _UnaryCall:
@@ -160,10 +221,12 @@ class _UnaryCall:
 
     def serve(self, method: Unary) -> None:
         self._method = method
+        self._transport.awaited += 1
         self._call.start_server_batch((cygrpc.ReceiveMessageOperation(0),), self._on_message)
 
     def _on_message(self, event: Any) -> None:
         message = event.batch_operations[0].message()
+        self._transport.awaited -= 1
         self._unwatched = self._transport.watch_later(self)
         try:
             if message is None:
@@ -173,30 +236,37 @@ class _UnaryCall:
             self.fail(reportable(error))
 
     def reply(self, message: bytes) -> None:
-        self._end(
+        operations = (
             cygrpc.SendInitialMetadataOperation(None, 0),
             cygrpc.SendMessageOperation(message, 0),
             cygrpc.SendStatusFromServerOperation(None, 0, b"", 0),
         )
+        self._end(operations, len(message))
 
     def fail(self, error: ServingError) -> None:
-        self._end(cygrpc.SendInitialMetadataOperation(None, 0), _status_operation(error))
+        self._end((cygrpc.SendInitialMetadataOperation(None, 0), _status_operation(error)), 0)
 
-    def _end(self, *operations: Any) -> None:
+    def _end(self, operations: tuple[Any, ...], size: int) -> None:
         call, self._call, self.on_cancel = self._call, None, None
-        if call is not None:
-            if self._unwatched:
-                self._unwatched.discard(self)
+        if call is None:
+            return
+        if self._unwatched:
+            self._unwatched.discard(self)
+        if size <= self._transport.max_bytes_on_loop:
             call.start_server_batch(operations, self._on_ended)
+        else:
+            self._transport.start_off_loop(call, operations, self._on_ended)
 
     def _on_ended(self, _: Any) -> None:
         self._transport.open_calls -= 1
 
     def watch(self) -> None:
         self._unwatched = None
+        self._transport.awaited += 1
         self._call.start_server_batch((cygrpc.ReceiveCloseOnServerOperation(0),), self._on_closed)
 
     def _on_closed(self, _: Any) -> None:
+        self._transport.awaited -= 1
         if self._call is not None:  # It closed before we ended it.
             on_cancel, self._call, self.on_cancel = self.on_cancel, None, None
             self._transport.open_calls -= 1
@@ -212,6 +282,7 @@ class _StreamCall:
         self._transport = transport
         self._call = call
         self._session: Session | None = None
+        transport.awaited += 1
         # Headers go out alone: beside a buffered message they would wait for it for ever.
         call.start_server_batch((cygrpc.SendInitialMetadataOperation(None, 0),), _ignore)
         call.start_server_batch((cygrpc.ReceiveCloseOnServerOperation(0),), self._on_closed)
@@ -223,7 +294,10 @@ class _StreamCall:
 
     def write(self, message: bytes, more: bool = False) -> None:
         operation = cygrpc.SendMessageOperation(message, cygrpc.WriteFlag.buffer_hint * more)
-        self._call.start_server_batch((operation,), self._on_written)
+        if len(message) <= self._transport.max_bytes_on_loop:
+            self._call.start_server_batch((operation,), self._on_written)
+        else:
+            self._transport.start_off_loop(self._call, (operation,), self._on_written)
 
     def finish(self, error: ServingError | None = None) -> None:
         self._detach()
@@ -240,6 +314,7 @@ class _StreamCall:
 
     def _on_closed(self, _: Any) -> None:
         self._transport.open_calls -= 1
+        self._transport.awaited -= 1
         if session := self._detach():
             session.on_cancel()
 
@@ -259,11 +334,10 @@ def _status_operation(error: ServingError | None) -> Any:
     return cygrpc.SendStatusFromServerOperation(None, code.value[0], details.encode(), 0)
 
 
-def _new_server(options: ChannelOptions) -> tuple[Any, Any]:
-    queue = cygrpc.CompletionQueue()
+def _new_server(options: ChannelOptions, queue: Any) -> Any:
     server = cygrpc.Server(tuple(options), False)
     server.register_completion_queue(queue)
-    return queue, server
+    return server
 
 
 def misfit() -> str:
@@ -272,7 +346,8 @@ def misfit() -> str:
     Takes a server that has no port through its life, and builds each kind of operation.
     """
     try:
-        queue, server = _new_server(())
+        queue = cygrpc.CompletionQueue()
+        server = _new_server((), queue)
         server.start()
         server.request_call(queue, queue, "call")
         idle = queue.poll(0)

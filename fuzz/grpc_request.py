@@ -1,0 +1,96 @@
+"""Fuzz the gRPC request decoder: any bytes give a request or a client error, and nothing else.
+
+Its two short cuts, remembered layouts and slicing a large message by hand, must also agree with a
+first, plain reading of the same bytes.
+
+python fuzz/grpc_request.py -max_total_time=60 [CORPUS_FOLDER]
+"""
+
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import Mock, patch
+
+import atheris
+
+with atheris.instrument_imports(include=["tritoncore.tensors", "tritoncore_frontends"]):
+    from tritoncore.errors import Code, ServingError
+    from tritoncore.messages import InferResponse
+    from tritoncore.tensors import to_raw
+    from tritoncore_frontends.grpc import decoding
+    from tritoncore_frontends.grpc import inference_pb2 as pb
+    from tritoncore_frontends.grpc.calls import status_of
+    from tritoncore_frontends.grpc.encoding import encode_stream_response
+    from tritoncore_frontends.limits import Limits
+    from tritoncore_frontends.shared_memory import SharedMemory
+
+REGION = {
+    "shared_memory_region": {"string_param": "r"},
+    "shared_memory_byte_size": {"int64_param": 4},
+}
+SEEDS = [
+    {
+        "model_name": "m",
+        "id": "1",
+        "inputs": [
+            {"name": "a", "datatype": "FP32", "shape": [1, 2]},
+            {"name": "b", "datatype": "BYTES", "shape": [1]},
+        ],
+        "raw_input_contents": [bytes(8), b"\2\0\0\0hi"],
+        "outputs": [{"name": "y", "parameters": {"classification": {"int64_param": 2}}}],
+    },
+    {
+        "inputs": [
+            {"name": "a", "datatype": "INT8", "shape": [2], "contents": {"int_contents": [1, -1]}},
+            {"name": "b", "datatype": "FP64", "shape": [], "contents": {"fp64_contents": [0.5]}},
+            {"name": "c", "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [b""]}},
+        ],
+        "parameters": {
+            "sequence_id": {"uint64_param": 7},
+            "sequence_start": {"bool_param": True},
+            "triton_enable_empty_final_response": {"bool_param": True},
+            "own": {"double_param": 1.5},
+        },
+    },
+    {
+        "inputs": [{"name": "a", "datatype": "BF16", "shape": [2], "parameters": REGION}],
+        "outputs": [{"name": "y", "parameters": REGION}],
+    },
+]
+NO_REGIONS = SharedMemory(Mock(), enabled=True)
+SEASONED = decoding.RequestDecoder(Limits(), NO_REGIONS)
+
+
+def outcome(decoder: decoding.RequestDecoder, wire: bytes) -> object:
+    try:
+        request, delivery = decoder.decode(wire)
+    except ServingError as error:
+        assert error.code is Code.INVALID_ARGUMENT
+        decoding.identify(wire)
+        return status_of(error)[0]
+    echo = InferResponse(request.model_name, "1", request.id, request.inputs, request.parameters)
+    pb.ModelStreamInferResponse.FromString(encode_stream_response(echo))
+    tensors = [(name, x.dtype, x.shape, bytes(to_raw(x))) for name, x in request.inputs.items()]
+    # Parameters are compared as text, because NaN differs from itself.
+    parameters = sorted(map(repr, request.parameters.items()))
+    return replace(request, inputs={}, parameters={}), tensors, parameters, delivery
+
+
+def try_one(wire: bytes) -> None:
+    expected = outcome(decoding.RequestDecoder(Limits(), NO_REGIONS), wire)
+    assert outcome(SEASONED, wire) == expected
+    with patch.object(decoding, "_SLICE_FROM_BYTES", 0):
+        assert outcome(SEASONED, wire) == expected
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for index, seed in enumerate(SEEDS):
+            Path(folder, str(index)).write_bytes(pb.ModelInferRequest(**seed).SerializeToString())
+        atheris.Setup([*sys.argv, folder], try_one)
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
