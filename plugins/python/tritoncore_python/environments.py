@@ -17,7 +17,7 @@ from pathlib import Path
 from tritoncore.backend import Code, ServingError
 
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
-_ACTIVATE = 'for f in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$f"; done; exec "$@"'
+_ACTIVATE = 'for f in "$0"/etc/conda/activate.d/*.sh; do . "$f"; done; exec "$@"'
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Environment:
             return [sys.executable]
         python = str(_interpreter(self.prefix))
         if any(self.prefix.glob("etc/conda/activate.d/*.sh")):
-            return [shutil.which("bash") or "/bin/sh", "-c", _ACTIVATE, "activate", python]
+            return [shutil.which("bash") or "/bin/sh", "-c", _ACTIVATE, str(self.prefix), python]
         return [python]
 
     def variables(self) -> dict[str, str]:

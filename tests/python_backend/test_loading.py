@@ -1,0 +1,131 @@
+"""Finding a model's code, completing its config, and the settings that its process gets."""
+
+import json
+import logging
+import os
+
+import pytest
+
+import triton_python_backend_utils as pb
+from tests.python_backend import kit
+from tests.python_backend.lab import Lab, model_files, numbers, refused
+from tests.support.repository import parameter
+
+
+def test_the_process_that_completes_the_config_becomes_the_instance(lab):
+    @staticmethod
+    def auto_complete_config(config):
+        kit.note("completed", os.getpid())
+        config.add_input({"name": "X", "data_type": "TYPE_INT64", "dims": [1]})
+        config.add_output({"name": "Y", "data_type": "TYPE_INT64", "dims": [1]})
+        config.set_model_transaction_policy({"decoupled": True})
+        return config
+
+    def execute(self, requests):
+        requests[0].get_response_sender().send(kit.reply(os.getpid()), kit.FINAL)
+
+    model = lab.load(auto_complete_config, execute, signature=())
+    assert [str(y[0]) for y in model.stream(0)] == model.notes("completed")
+
+
+def test_a_class_from_another_module_completes_the_config_too(lab):
+    @staticmethod
+    def auto_complete_config(config):
+        config.set_max_batch_size(6)
+        return config
+
+    def execute(self, requests): ...
+
+    files = model_files(auto_complete_config, execute)
+    files["base.py"] = files["model.py"]
+    files["model.py"] = "from . import base\nclass TritonPythonModel(base.TritonPythonModel): ..."
+    assert lab.server.model_config(lab.load(files=files).name)["max_batch_size"] == 6
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (None, ["model.py does not exist"]),
+        ("def broken(:", ["SyntaxError"]),
+        ("import no_such_module", ["no_such_module", "model.py:1"]),
+        ("class Model: ...", ["does not define the class TritonPythonModel"]),
+        ("class TritonPythonModel: ...", ["no execute method"]),
+        ("class TritonPythonModel:\n def auto_complete_config(c): ...", ["must return"]),
+    ],
+)
+def test_bad_code_fails_the_load_with_its_cause(lab, source, words):
+    with refused(*words):
+        lab.load(files={"model.py": source} if source else None)
+
+
+def test_a_bad_parameter_fails_the_load_by_name(lab):
+    with refused("FORCE_CPU_ONLY_INPUT_TENSORS", "maybe"):
+        lab.load(parameter("FORCE_CPU_ONLY_INPUT_TENSORS", "maybe"))
+
+
+def test_no_bytecode_is_written_so_a_quick_edit_is_seen(lab):
+    def execute(self, requests):
+        import constants.values
+
+        return [kit.reply(constants.values.ANSWER)]
+
+    for answer in (1, 2):
+        files = {"constants/values.py": f"ANSWER = {answer}"}
+        model = lab.load(execute, files=files, name="edited")
+        assert model(0) == [answer]
+    assert not list(model.folder.parent.rglob("__pycache__"))
+
+
+def test_a_model_may_use_the_grpc_client_and_multiprocessing(lab):
+    source = """
+import multiprocessing
+import tritonclient.grpc
+import triton_python_backend_utils as pb
+
+def square(number):
+    pb.Logger.log_info("from a child")
+    return number * number
+
+class TritonPythonModel:
+    def execute(self, requests):
+        with multiprocessing.get_context(requests[0].request_id()).Pool(1) as pool:
+            return [pb.InferenceResponse([pb.Tensor("Y", pool.map(square, [2, 3]))])]
+"""
+    model = lab.load(files={"model.py": source})
+    assert model(0, id="fork") == model(0, id="spawn") == [4, 9]
+
+
+def test_a_python_based_backend_serves_each_models_own_files(tmp_path):
+    def execute(self, requests):
+        with open(pb.get_model_dir() + "/weights.json") as weights:  # noqa: PTH123
+            return [kit.reply(*json.load(weights))]
+
+    for folder in ("models", "backends/lookup"):
+        (tmp_path / folder).mkdir(parents=True)
+    for name, text in model_files(execute).items():
+        (tmp_path / "backends/lookup" / name).write_text(text)
+    with Lab(tmp_path / "models", backend_directory=str(tmp_path / "backends")) as lab:
+        models = [lab.load(backend="lookup", files={"weights.json": f"[{n}]"}) for n in (1, 2)]
+        assert [model(0) for model in models] == [[1], [2]]
+
+
+def test_thread_pools_share_the_budget_unless_the_user_sized_them(tmp_path, monkeypatch, caplog):
+    def execute(self, requests):
+        pools = {key: value for key, value in os.environ.items() if key.endswith("_NUM_THREADS")}
+        return [pb.InferenceResponse([pb.Tensor("Y", [0])], parameters=pools)]
+
+    def pools(*config):
+        seen = lab.load(execute, *config).infer(numbers(0)).parameters
+        return [seen.get(f"{name}_NUM_THREADS") for name in ("OMP", "OPENBLAS", "MKL")]
+
+    for name in ("OMP", "OPENBLAS"):
+        monkeypatch.delenv(f"{name}_NUM_THREADS", raising=False)
+    monkeypatch.setenv("MKL_NUM_THREADS", "3")
+    settings = {"python": {"shm-default-byte-size": "1", "colour": "red"}}
+    with Lab(tmp_path, cpu_budget=8, backend_config=settings) as lab:
+        assert pools("instance_group { count: 2 kind: KIND_CPU }") == ["4", "4", "3"]
+        monkeypatch.setenv("OMP_NUM_THREADS", "5")
+        assert pools() == ["5", None, "3"]
+    warnings = " ".join(r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
+    assert "shm-default-byte-size has no effect" in warnings
+    assert "colour has no effect" in warnings
