@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import sys
 import threading
 
@@ -238,3 +239,15 @@ def test_prints_and_tracebacks_are_logged_under_the_models_name(lab, caplog):
     (traceback,) = [text for level, text in lines() if level == "ERROR"]
     assert 'raise ValueError("the gasket blew")' in traceback
     assert "tritoncore_worker" not in traceback
+
+
+def test_a_signal_handler_may_log_in_the_middle_of_a_write(lab):
+    def execute(self, requests):
+        signal.signal(signal.SIGALRM, lambda *_: pb.Logger.log("tick", pb.Logger.VERBOSE + 1))
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        for _ in range(200):
+            pb.Logger.log("x" * 100_000, pb.Logger.VERBOSE + 1)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        return [kit.reply(1)]
+
+    assert lab.load(execute).submit(0).result(30) == [1]

@@ -94,6 +94,25 @@ def test_requests_wait_for_the_new_worker_while_the_model_is_not_ready(lab):
     assert model.is_ready() and is_gone(old)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's report of unread data")
+@pytest.mark.parametrize("policy", ["", DECOUPLED], ids=["ordinary", "decoupled"])
+def test_a_batch_that_a_dying_worker_never_read_goes_to_the_next(lab, policy):
+    def execute(self, requests):
+        requests[0].get_response_sender().send(kit.reply(os.getpid()), kit.FINAL)
+
+    def ask():
+        return int(next(model.stream(0))[0])
+
+    model = lab.load(execute, policy)
+    worker = psutil.Process(ask())
+    worker.suspend()
+    wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
+    call = lab.pool.submit(ask)
+    time.sleep(0.2)
+    worker.kill()
+    assert call.result() != worker.pid
+
+
 def test_a_worker_that_cannot_come_back_fails_the_queue(lab):
     model = lab.load(*fragile())
     model.open("broken")

@@ -77,6 +77,13 @@ def test_a_mistake_raises_where_it_is_made(mistake, words):
         mistake()
 
 
+def test_a_tensor_copies_what_triton_copies_so_a_batch_may_reuse_a_buffer():
+    numbers, texts = np.zeros((2, 2)), np.array([b"old"], object)
+    shared, strided, text = (pb.Tensor("T", array) for array in (numbers, numbers[:, 0], texts))
+    numbers[:], texts[:] = 1, b"new"
+    assert [tensor.as_numpy().flat[0] for tensor in (shared, strided, text)] == [1, 0, b"old"]
+
+
 def test_byte_tensors_and_type_numbers_round_trip():
     raw = pb.serialize_byte_tensor(np.array([[b"a\0", "é"]], object))
     assert raw == b"\2\0\0\0a\0\2\0\0\0\xc3\xa9"

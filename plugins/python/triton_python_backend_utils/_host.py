@@ -27,7 +27,7 @@ class Host(Protocol):
         """Waits for the result, or raises `TritonModelException`."""
 
     def tell(self, service: str, *arguments: Any) -> None:
-        """Does not wait, and is safe in `__del__`."""
+        """Gets no answer. The services that let go of something are safe in `__del__`."""
 
     def log(self, level: int, message: str) -> None:
         """`level` is one of the `logging` module's."""

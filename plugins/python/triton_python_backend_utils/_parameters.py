@@ -28,6 +28,10 @@ def checked(parameters: Mapping[str, object] | str) -> Parameters:
     return result
 
 
+def as_json(parameters: Parameters | None) -> str:
+    return json.dumps(parameters, ensure_ascii=False, separators=(",", ":")) if parameters else "{}"
+
+
 def _plain(key: str, value: object) -> bool | int | float | str:
     if isinstance(value, bool):
         return value

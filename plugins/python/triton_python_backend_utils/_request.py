@@ -119,13 +119,13 @@ class InferenceRequest:
 
     def parameters(self) -> str:
         """As a JSON object."""
-        return json.dumps(self._parameters, ensure_ascii=False) if self._parameters else "{}"
+        return _parameters.as_json(self._parameters)
 
     def trace(self) -> InferenceTrace:
         return InferenceTrace(self._trace_parent)
 
-    def requested_output_names(self) -> list[str]:
-        return list(self._outputs)
+    def requested_output_names(self) -> set[str]:
+        return set(self._outputs)
 
     def get_response_sender(self) -> InferenceResponseSender:
         if self._sender is None:

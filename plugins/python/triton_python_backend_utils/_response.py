@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 
@@ -39,7 +38,7 @@ class InferenceResponse:
 
     def parameters(self) -> str:
         """As a JSON object."""
-        return json.dumps(self._parameters or {})
+        return _parameters.as_json(self._parameters)
 
     def __repr__(self) -> str:
         return f"<InferenceResponse {self._error or self._tensors!r}>"

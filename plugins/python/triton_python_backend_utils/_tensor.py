@@ -18,7 +18,7 @@ _DLPACK_CUDA = 2
 
 
 class Tensor:
-    """It shares the memory that it was made from, which is copied when the tensor is sent."""
+    """As in Triton, it shares a contiguous array of numbers until it is sent, and copies others."""
 
     __slots__ = ("__weakref__", "_data", "_name", "_type")
 
@@ -31,6 +31,8 @@ class Tensor:
         number = NUMBERS.get(array.dtype)
         if number is None:
             number, array = _converted(name, array)
+        if number == BYTES or not array.flags.c_contiguous:
+            array = array.copy()
         self._name = name
         self._type = number
         self._data = array

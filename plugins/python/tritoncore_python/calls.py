@@ -59,8 +59,12 @@ class Calls:
             return
         if response.final:
             del self._open[number]
+        parameters = response.parameters and {
+            str(key): value if type(value) in (bool, int, float) else str(value)
+            for key, value in response.parameters.items()
+        }
         error = response.error and pack_error(response.error)
-        result = self._link.pack(response.outputs), response.parameters, error
+        result = self._link.pack(response.outputs), parameters, error
         # While other responses are expected, they may as well share a write.
         send = self._link.post if self._open else self._link.send
         send((wire.CALL_RESPONSE, number, result, response.final))

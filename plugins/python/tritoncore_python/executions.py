@@ -14,13 +14,14 @@ from tritoncore_worker.wire import Message
 
 
 class Execution:
-    __slots__ = ("awaited", "batch", "first_key", "free", "results", "streams", "timer")
+    __slots__ = ("awaited", "batch", "first_key", "frame", "free", "results", "streams", "timer")
 
-    def __init__(self, batch: Batch, first_key: int, free: asyncio.Future[None]) -> None:
+    def __init__(self, batch: Batch, first_key: int, free: asyncio.Future[bool]) -> None:
         self.batch = batch
         self.first_key = first_key
         self.free = free
-        """Done when the worker can take another batch."""
+        """Done when the worker can take another batch. False if it died before reading this one."""
+        self.frame = 0
         self.results: Sequence[Any] = ()
         self.streams: Sequence[Stream] = ()
         self.timer: asyncio.TimerHandle | None = None
@@ -80,6 +81,7 @@ class Executions:
             for key, request in zip(keys, batch, strict=False)
         ]
         self._link.send((wire.EXECUTE, number, packed))
+        execution.frame = self._link.frames_sent
         batch.compute_start_ns = monotonic_ns()
         self.running[number] = execution
         if decoupled:
@@ -216,6 +218,9 @@ class Executions:
         ]
 
     def fail_all(self, error: ServingError) -> None:
+        for execution in list(self.running.values()):
+            if execution.frame >= self._link.first_unread_frame:
+                self._take_back(execution)
         for stream in list(self._streams.values()):
             self._close(stream, Response({}, None, error, True, 0))
         while self.running:
@@ -227,10 +232,21 @@ class Executions:
                     request.fail(error)
             _release(execution)
 
+    def _take_back(self, execution: Execution) -> None:
+        """The model never saw it, so the next worker may, unless it needs this one's state."""
+        if execution.free.done() or any(request.sequence_id for request in execution.batch):
+            return
+        del self.running[execution.first_key]
+        for stream in execution.streams:
+            self._streams.pop(stream.key, None)
+        if execution.timer:
+            execution.timer.cancel()
+        execution.free.set_result(False)
+
 
 def _release(execution: Execution) -> None:
     if not execution.free.done():
-        execution.free.set_result(None)
+        execution.free.set_result(True)
 
 
 def _rare_fields(request: Request, uses_gpu: bool) -> Message:

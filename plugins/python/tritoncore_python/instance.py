@@ -34,13 +34,15 @@ class PythonInstance:
         """Clear while a worker is being replaced."""
 
     async def execute(self, requests: Batch) -> None:
-        if not self._settled.is_set():
-            await self._settled.wait()
-        worker = self._worker
-        if worker is None or not worker.usable:
-            message = f"the process of model '{self._context.model.name}' is not running"
-            raise ServingError(message, Code.UNAVAILABLE)
-        await worker.executions.start(requests).free
+        delivered = False
+        while not delivered:
+            if not self._settled.is_set():
+                await self._settled.wait()
+            worker = self._worker
+            if worker is None or not worker.usable:
+                message = f"the process of model '{self._context.model.name}' is not running"
+                raise ServingError(message, Code.UNAVAILABLE)
+            delivered = await worker.executions.start(requests).free
 
     async def start(self) -> None:
         await self._start_worker()

@@ -1,10 +1,13 @@
-"""The server's end of a worker's socket and shared memory. For the server's loop only.
+"""The server's end of a worker's sockets and shared memory. For the server's loop only.
 
 It writes to the socket itself: uvloop's transports hold a write back until the loop's next turn,
 and the worker would idle while the last batch's responses were encoded.
 """
 
 import asyncio
+import errno
+import math
+import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -52,9 +55,10 @@ class Link:
     ) -> None:
         self._loop = loop
         self._on_broken = on_broken
-        self._socket = process.socket
-        self._socket.setblocking(False)
-        self._frames = wire.FrameReader(self._socket)
+        self._reader, self._writer = process.reader, process.writer
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self._frames = wire.FrameReader(self._reader)
         self._inbound = Inbound(process.inbound, self._report_released)
         self._outbound = Outbound(process.outbound)
         self.handlers: dict[int, Callable[..., None]] = {wire.RELEASE: self._outbound.reclaim}
@@ -62,7 +66,10 @@ class Link:
         self.is_open = True
         self._outbox: list[Message] = []
         self._unsent = bytearray()
-        loop.add_reader(self._socket.fileno(), self._read)
+        self.frames_sent = 0
+        self.first_unread_frame = math.inf
+        """Once closed: the worker is known not to have read this frame, or any later one."""
+        loop.add_reader(self._reader.fileno(), self._read)
 
     def pack(self, tensors: Mapping[str, Any]) -> list[Message]:
         packed = []
@@ -120,24 +127,29 @@ class Link:
             self._outbox = messages[:-1]
             self._loop.call_soon(self._flush)
             raise
+        self.frames_sent += 1
         if self._unsent:
             self._unsent += data
         elif (sent := self._write(data)) < len(data):
             self._unsent += memoryview(data)[sent:]
-            self._loop.add_writer(self._socket.fileno(), self._write_rest)
+            self._loop.add_writer(self._writer.fileno(), self._write_rest)
 
     def _write_rest(self) -> None:
         del self._unsent[: self._write(self._unsent)]
         if not self._unsent:
-            self._loop.remove_writer(self._socket.fileno())
+            self._loop.remove_writer(self._writer.fileno())
 
     def _write(self, data: bytes | bytearray) -> int:
         try:
-            return self._socket.send(data)
+            return self._writer.send(data)
         except BlockingIOError:
             return 0
-        except OSError:
-            return len(data)  # The worker has gone, which the reader is about to see.
+        except OSError:  # The worker has gone, which the reader is about to see.
+            self._note_unread()
+            return len(data)
+
+    def _note_unread(self) -> None:
+        self.first_unread_frame = min(self.first_unread_frame, self.frames_sent)
 
     def _read(self) -> bool:
         """Returns whether there may be more."""
@@ -147,21 +159,25 @@ class Link:
         except BlockingIOError:
             return False
         except Exception as error:
-            self.close()
+            self._stop()
             self._on_broken(error)
         return self.is_open
 
-    def drain(self) -> None:
-        """Handles what a worker that has ended wrote before its end."""
-        while self.is_open and self._read():
-            pass
+    def _stop(self) -> None:
+        self.is_open = False
+        self._loop.remove_reader(self._reader.fileno())
+        self._loop.remove_writer(self._writer.fileno())
 
     def close(self) -> None:
-        if self.is_open:
-            self.is_open = False
-            self._loop.remove_reader(self._socket.fileno())
-            self._loop.remove_writer(self._socket.fileno())
-            self._socket.close()
-            self._inbound.close()
-            self._outbound.close()
-            self._unsent.clear()
+        """For a worker whose process has gone. What it wrote before its end is still handled."""
+        while self.is_open and self._read():
+            pass
+        self._stop()
+        # Linux reports a reset when a socket's other end is closed with data unread.
+        reset = self._writer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET
+        if reset or self._unsent:
+            self._note_unread()
+        self._unsent.clear()
+        self.device_tensors.clear()
+        for part in (self._reader, self._writer, self._inbound, self._outbound):
+            part.close()

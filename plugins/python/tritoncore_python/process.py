@@ -34,7 +34,7 @@ class Launch:
 
 
 class WorkerProcess:
-    """Starting one blocks for a moment. The caller takes over `socket`, `inbound` and `outbound`.
+    """Starting one blocks for a moment. The caller takes over its sockets and its arenas.
 
     The worker leads a process group, so that a terminal's Ctrl-C does not reach it, and so that
     the processes which it starts end with it.
@@ -46,11 +46,10 @@ class WorkerProcess:
         self.last_words: deque[str] = deque(maxlen=3)
         """The latest lines on its standard error."""
         with ExitStack() as theirs, ExitStack() as ours:
-            self.socket, far_end = socket.socketpair()
-            ours.enter_context(self.socket)
-            theirs.enter_context(far_end)
-            for end in (self.socket, far_end):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            # A socket for each direction. On a shared one, Linux wakes a worker that is blocked in
+            # `recv` whenever the server reads, which doubles its context switches.
+            self.writer, far_reader = _one_way(ours, theirs)
+            far_writer, self.reader = _one_way(theirs, ours)
             lifeline, self._lifeline = os.pipe()
             theirs.callback(os.close, lifeline)
             ours.callback(os.close, self._lifeline)
@@ -59,7 +58,8 @@ class WorkerProcess:
             self.outbound = arena.create_file()
             ours.callback(os.close, self.outbound)
 
-            descriptors = [far_end.fileno(), self.outbound, self.inbound, lifeline]
+            descriptors = [far_reader.fileno(), far_writer.fileno()]
+            descriptors += self.outbound, self.inbound, lifeline
             settings = json.dumps({**launch.settings, "descriptors": descriptors})
             try:
                 self._process = subprocess.Popen(
@@ -126,6 +126,14 @@ class WorkerProcess:
                 self._logger.log(level, "%s", text)
                 if level == logging.WARNING:
                     self.last_words.append(text.strip()[:300])
+
+
+def _one_way(sender: ExitStack, receiver: ExitStack) -> tuple[socket.socket, socket.socket]:
+    writer, reader = socket.socketpair()
+    sender.enter_context(writer)
+    receiver.enter_context(reader)
+    writer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+    return writer, reader
 
 
 def _kill_group_on_close(pipe: int, group: int) -> None:

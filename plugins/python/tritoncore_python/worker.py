@@ -124,9 +124,7 @@ class Worker:
             self._loop.call_soon_threadsafe(self._on_exit, status)
 
     def _on_exit(self, status: str) -> None:
-        self.link.drain()
         self.link.close()
-        self.link.device_tensors.clear()
         self._lose()
         self._calls.cancel_all()
         fate = self._verdict or status

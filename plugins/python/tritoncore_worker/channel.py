@@ -1,4 +1,4 @@
-"""The worker's end of the socket, shared by all its threads.
+"""The worker's end of the sockets, shared by all its threads.
 
 Whoever waits, reads. A thread that needs something from the server (a batch, a credit, a call's
 response) becomes the reader if there is none, and handles every message that arrives, for others
@@ -29,23 +29,25 @@ _BURST_GAP_SECS = 200e-6
 _BURST_START = 8
 _BURST_MESSAGES = 24
 _LINGER_SECS = 1e-3
+_QUEUE_MESSAGES = 256
 
 
 class Channel:
-    def __init__(self, connection: int, inbound: int, outbound: int) -> None:
-        self._socket = socket.socket(fileno=connection)
-        self._socket.setblocking(True)
+    def __init__(self, reader: int, writer: int, inbound: int, outbound: int) -> None:
+        self._reader = socket.socket(fileno=reader)
+        self._writer = socket.socket(fileno=writer)
         self.inbound = Inbound(inbound, self._flush_soon)
         self.outbound = Outbound(outbound)
         self.handlers: dict[int, Callable[..., None]] = {wire.RELEASE: self.outbound.reclaim}
 
-        self._frames = wire.FrameReader(self._socket)
+        self._frames = wire.FrameReader(self._reader)
         self._reading = threading.Lock()
         self._followers: dict[Any, Callable[[], object]] = {}
         self._watching: dict[AbstractEventLoop, int] = {}
 
         self._outbox: deque[Message] = deque()
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()
+        self._flushing = False
         self._burst = 0
         self._last_post = 0.0
         self._flush_due = False
@@ -66,23 +68,38 @@ class Channel:
             self._flush_soon()
         self._last_post = time.monotonic()
 
+    def queue(self, message: Message) -> None:
+        """Like `defer`, but a thread that outruns the server has to wait for it."""
+        self.defer(message)
+        if len(self._outbox) >= _QUEUE_MESSAGES:
+            self.flush()
+
     def defer(self, message: Message) -> None:
         """Sends with the next message, or shortly. It takes no lock, so `__del__` may call it."""
         self._outbox.append(message)
         self._flush_soon()
 
     def flush(self) -> None:
-        outbox = self._outbox
         with self._writing:
-            messages = [outbox.popleft() for _ in range(len(outbox))]
-            if self.inbound.released:
-                # First, so that what the other messages set off can reuse the blocks.
-                messages.insert(0, (wire.RELEASE, self.inbound.take_released()))
-            if messages:
-                try:
-                    self._socket.sendall(wire.frame(messages))
-                except ConnectionError:
-                    os._exit(0)
+            if self._flushing:  # A model's finalizer or signal handler has interrupted a flush.
+                self._flush_soon()
+                return
+            self._flushing = True
+            try:
+                self._write_outbox()
+            except ConnectionError:
+                os._exit(0)
+            finally:
+                self._flushing = False
+
+    def _write_outbox(self) -> None:
+        outbox = self._outbox
+        messages = [outbox.popleft() for _ in range(len(outbox))]
+        if self.inbound.released:
+            # First, so that what the other messages set off can reuse the blocks.
+            messages.insert(0, (wire.RELEASE, self.inbound.take_released()))
+        if messages:
+            self._writer.sendall(wire.frame(messages))
 
     def _flush_soon(self) -> None:
         if not self._flush_due:
@@ -163,7 +180,7 @@ class Channel:
         if not count:
             for closed in [each for each in self._watching.copy() if each.is_closed()]:
                 self._watching.pop(closed, None)
-            loop.add_reader(self._socket.fileno(), self.poll)
+            loop.add_reader(self._reader.fileno(), self.poll)
         self._watching[loop] = count + 1
 
     def unwatch(self, loop: AbstractEventLoop) -> None:
@@ -171,4 +188,4 @@ class Channel:
         if count > 0:
             self._watching[loop] = count
         elif not loop.is_closed():
-            loop.remove_reader(self._socket.fileno())
+            loop.remove_reader(self._reader.fileno())

@@ -16,6 +16,8 @@ from . import wire
 from .calls import Calls
 from .channel import Channel
 
+_FROM_FINALIZERS = ("close_metric", "drop_tensor")
+
 
 class ServerHost(Calls):
     def __init__(self, channel: Channel, model_dir: str, spill_bytes: int) -> None:
@@ -38,11 +40,12 @@ class ServerHost(Calls):
         return value
 
     def tell(self, service: str, *arguments: Any) -> None:
-        self._channel.defer((wire.ASK, 0, service, arguments))
+        send = self._channel.defer if service in _FROM_FINALIZERS else self._channel.queue
+        send((wire.ASK, 0, service, arguments))
 
     def log(self, level: int, message: str) -> None:
         # Verbose lines are usually discarded, so they do not get a write of their own.
-        send = self._channel.defer if level == Logger.VERBOSE else self._channel.send
+        send = self._channel.queue if level == Logger.VERBOSE else self._channel.send
         send((wire.LOG, level, message))
 
     def make_sender(self) -> InferenceResponseSender:

@@ -234,15 +234,15 @@ def _exit(status: int) -> NoReturn:
 
 def main() -> NoReturn:
     settings = json.loads(sys.argv.pop(1))
-    connection, inbound, outbound, lifeline = settings["descriptors"]
+    *connection, lifeline = settings["descriptors"]
     for descriptor in settings["descriptors"]:
         os.set_inheritable(descriptor, False)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
     threading.Thread(target=_end_with_server, args=[lifeline], daemon=True).start()
 
-    channel = Channel(connection, inbound, outbound)
-    # A forked child shares the socket but must never write to it.
+    channel = Channel(*connection)
+    # A forked child shares the sockets but must never use them.
     os.register_at_fork(after_in_child=lambda: vars(_host).pop("current", None))
     try:
         Worker(channel, settings).serve()
