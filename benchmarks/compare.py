@@ -10,6 +10,7 @@ import sys
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import chart, report
@@ -29,7 +30,6 @@ from benchmarks.servers import OURS, serve
 
 SERVERS = ("tritoncore", "Triton")
 PROTOCOL_NAMES = {"http": "HTTP", "json": "HTTP JSON", "grpc": "gRPC", "stream": "gRPC stream"}
-WARM_UP_SECS = 0.3
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def write_models(repository: Path, wanted: set[str], *, wrap_onnx: bool) -> None
         add_python_model(repository, "image", "identity", tensors("3, 224, 224"))
     if wanted & {"ensemble", "bls"}:
         steps = []
-        for index, (source, target) in enumerate(["xa", "ab", "by"], start=1):
+        for index, (source, target) in enumerate(pairwise("xaby"), start=1):
             add_python_model(repository, f"step{index}", "identity", BATCHING, tensors())
             steps.append(
                 f'step {{ model_name: "step{index}" model_version: -1 '
@@ -98,7 +98,7 @@ def run_rounds(
                 # Taking turns to go first cancels a steady drift in the machine's speed.
                 for name in reversed(SERVERS) if number % 2 else SERVERS:
                     if number == 0:
-                        load.measure(servers[name], WARM_UP_SECS)
+                        load.warm_up(servers[name])
                     found = load.measure(servers[name], seconds)
                     results[row, protocol][name].append(found)
                     print(

@@ -3,6 +3,7 @@
 import csv
 import statistics
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -44,12 +45,26 @@ class Load:
         # perf_analyzer merges its last three windows, and lets each run a fifth over its length.
         # Any three are accepted here: rounds deal with noise better than waiting for calm does.
         window_ms = max(1, round(seconds * 1000 / _WINDOWS / 1.2))
-        return self._run(server, [f"-p{window_ms}", "--stability-percentage=99999"])
+        try:
+            return self._run(server, window_ms)
+        except RuntimeError as error:
+            too_short = "larger time window" in str(error) or "stable measurement" in str(error)
+            if not too_short or seconds > TIMEOUT / 8:
+                raise
+            print(f"{self.model}: {seconds:g} s is too short; doubling it", file=sys.stderr)
+            return self.measure(server, 2 * seconds)
 
-    def send(self, server: Server, requests: int) -> Measurement:
-        return self._run(server, [f"--request-count={requests}"], timeout=None)
+    def warm_up(self, server: Server) -> None:
+        self.measure(server, 0.3)
 
-    def _run(self, server: Server, extent: list[str], timeout: int | None = TIMEOUT) -> Measurement:
+    def send(self, server: Server, requests: int) -> None:
+        """Sends at least that many. perf_analyzer's own --request-count sometimes never ends."""
+        goal = server.successes(self.model) + requests
+        per_second = self.measure(server, 0.3).per_second
+        while (left := goal - server.successes(self.model)) > 0:
+            per_second = self.measure(server, min(max(left / per_second, 0.3), 20)).per_second
+
+    def _run(self, server: Server, window_ms: int) -> Measurement:
         port, protocol_flags = PROTOCOLS[self.protocol]
         with tempfile.TemporaryDirectory() as folder:
             results = Path(folder, "results.csv")
@@ -57,12 +72,13 @@ class Load:
                 str(self.peer / "perf_analyzer"),
                 *("-m", self.model, "-i", port, "-u", server.address[port], "-f", str(results)),
                 f"--concurrency-range={self.concurrency}",
+                f"--measurement-interval={window_ms}",
+                "--stability-percentage=99999",
                 *protocol_flags,
-                *extent,
                 *self.flags,
             ]
             requests, cpu_secs = server.successes(self.model), server.cpu_secs()
-            run = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+            run = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
             cpu_secs = server.cpu_secs() - cpu_secs
             requests = server.successes(self.model) - requests
             if run.returncode or not results.exists():

@@ -98,7 +98,7 @@ def main() -> None:
         bare: list[float] = []
         served: dict[str, list[Measurement]] = {title: [] for title in cases}
         for server, _, load in cases.values():
-            load.send(server, 4 * load.concurrency)
+            load.warm_up(server)
         for _ in range(options.rounds):
             bare.append(best.measure(path, row, options.seconds))
             for title, (server, _, load) in cases.items():

@@ -30,7 +30,7 @@ def interleave(
 ) -> dict[str, Measurement]:
     rounds = defaultdict(list)
     for server, load in cases.values():
-        load.send(server, max(200, load.concurrency))
+        load.warm_up(server)
     for _ in range(options.rounds):
         for title, (server, load) in cases.items():
             rounds[title].append(load.measure(server, options.seconds))
@@ -61,8 +61,8 @@ def idle(options: Namespace) -> Rows:
         add_onnx_model(repository, "onnx")
         add_python_model(repository, "python", "identity", BATCHING, tensors())
         with serve(repository) as server:
-            Load(options.peer, "onnx", "http").send(server, 200)
-            Load(options.peer, "python", "grpc").send(server, 200)
+            Load(options.peer, "onnx", "http").warm_up(server)
+            Load(options.peer, "python", "grpc").warm_up(server)
             time.sleep(1)
             before, seconds = server.cpu_secs(), options.seconds * options.rounds * 2
             time.sleep(seconds)
@@ -78,7 +78,7 @@ def startup(options: Namespace) -> Rows:
             with scratch() as repository:
                 add_onnx_model(repository, "onnx", wrap=command != OURS)
                 with serve(repository, command=command) as server:
-                    Load(options.peer, "onnx", concurrency=1).send(server, 10)
+                    Load(options.peer, "onnx", concurrency=1).warm_up(server)
                     rounds[name].append((server.startup_secs, *server.resident_mb()))
     columns = ("Ready after (s)", "Server (MB)", "Workers (MB)")
     return [
@@ -123,9 +123,13 @@ def queued(options: Namespace) -> Rows:
                     stream.send([grpc_request("gated", request_id="hold")])
                     # This waits until the model has opened the pipe; closing it lets the model go.
                     with gate.open("wb"):
+                        # Once the marker has run, all that came before it is pending.
+                        markers = server.successes("marker")
                         stream.send([grpc_request("gated")] * depth + [grpc_request("marker")])
-                        stream.read(1)
-                    stream.read(depth + 1)
+                        time.sleep(0.03)
+                        while server.successes("marker") == markers:
+                            time.sleep(0.03)
+                    stream.read(depth + 2)
                 sent = total // depth * (depth + 2)
                 rounds[depth].append((server.cpu_secs() - before) / sent * 1e6)
     return [

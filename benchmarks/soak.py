@@ -34,8 +34,7 @@ def main() -> None:
             stream.send([grpc_request("stream", [0] * 16)])
 
             def requests(protocol: str) -> Callable[[int], object]:
-                load = Load(peer, "small", protocol)
-                return lambda count: load.send(server, max(count, load.concurrency))
+                return lambda count: Load(peer, "small", protocol).send(server, count)
 
             def discard(count: int) -> None:
                 stub.ModelInfer(grpc_request("discard", [count]))

@@ -110,10 +110,9 @@ def test_a_bad_setting_fails_the_load_by_name(load, instances, line, message):
 
 
 def test_settings_without_effect_are_named(load, caplog):
-    lines = parameter("intra_op_num_threads", 1), "optimization { cuda { graphs: true } }"
-    load(*lines, parameter("owner", "search"), settings={"threads": "2"})
+    lines = parameter("intra_op_num_threads", 1), parameter("owner", "search")
+    load(*lines, settings={"threads": "2"})
     assert "did you mean 'intra_op_thread_count'" in caplog.text
-    assert "optimization.cuda.graphs has no effect" in caplog.text
     assert "'threads' has no effect" in caplog.text
     assert "owner" not in caplog.text
 

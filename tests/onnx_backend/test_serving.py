@@ -173,6 +173,10 @@ def test_implicit_state(infer):
         infer("stateful", {"sequence_id": sequence, "sequence_end": True}, x=floats([[0]]))
 
 
+def test_plain_models_load_without_a_warning(server):
+    assert not [line for line in server.log().splitlines() if line.startswith(("W", "E"))]
+
+
 def test_the_global_thread_pool(launch, tmp_path):
     write_model(tmp_path, "m", files=graph("g (float[?,2] x) => (float[?,2] y) { y = Neg(x) }"))
     settings = "enable-global-threadpool=1", "intra_op_thread_count=3"

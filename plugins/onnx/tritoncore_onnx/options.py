@@ -18,6 +18,7 @@ OPENVINO = "OpenVINOExecutionProvider"
 
 _INTRA_OP, _INTER_OP = "intra_op_thread_count", "inter_op_thread_count"
 _GLOBAL_POOL = "enable-global-threadpool"
+_READ_BY_THE_SERVER = ("default-max-batch-size", "min-compute-capability")
 _SHRINK_ARENAS = "memory.enable_memory_arena_shrinkage"
 # Triton took these as model parameters, with enums by number, before it had a `cuda` accelerator.
 _CUDA_PARAMETERS = {
@@ -65,7 +66,7 @@ class ThreadCounts:
 
 
 def apply_backend_config(backend: BackendContext) -> ThreadCounts:
-    known = {_INTRA_OP, _INTER_OP, _GLOBAL_POOL, "default-max-batch-size"}
+    known = {_INTRA_OP, _INTER_OP, _GLOBAL_POOL, *_READ_BY_THE_SERVER}
     for key in sorted(backend.config.keys() - known):
         backend.logger.warning("--backend-config: '%s' has no effect on ONNX Runtime", key)
     threads = ThreadCounts(_count(backend.config, _INTRA_OP), _count(backend.config, _INTER_OP))
@@ -149,12 +150,6 @@ def _warn_of_unused_settings(model: ModelContext) -> None:
     for key in model.parameters.keys() - _PARAMETERS:
         for meant in difflib.get_close_matches(key, _PARAMETERS, n=1, cutoff=0.7):
             model.logger.warning("the parameter '%s' has no effect; did you mean '%s'?", key, meant)
-    optimization = model.config.optimization
-    unused = [f"cuda.{field.name}" for field, _ in optimization.cuda.ListFields()]
-    if optimization.priority:
-        unused.append("priority")
-    for name in unused:
-        model.logger.warning("optimization.%s has no effect on an ONNX Runtime model", name)
     if global_pool.sizes and model.parameters.keys() & {_INTRA_OP, _INTER_OP}:
         model.logger.warning("its thread counts have no effect beside %s", _GLOBAL_POOL)
 
