@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib import metadata
 from time import monotonic
@@ -12,8 +12,8 @@ from tritoncore.backend.request import Request
 from tritoncore.backend.services import MetricFamily, MetricKind
 from tritoncore.devices.driver import reporting_fatal_errors
 from tritoncore.devices.gpus import inventory
-from tritoncore.errors import Code, ServingError, as_serving_error
-from tritoncore.messages import Call, InferRequest, InferResponse, OnResponse, Window
+from tritoncore.errors import Code, ServingError
+from tritoncore.messages import Call, InferRequest, OnResponse, Window
 from tritoncore.metrics import Metrics
 from tritoncore.metrics.tracing import Tracer
 from tritoncore.repository import Repository
@@ -52,7 +52,7 @@ class Engine:
         self.tracer = Tracer(settings)
         self.runtime = Runtime(settings, self.metrics, self.tracer)
         self.repository = Repository(self, self.runtime, settings, backends or {})
-        self.runtime.find = self.repository.find
+        self.runtime.models = self.repository
         self._resources = ExitStack()
         self._resources.callback(self.runtime.alarms.close)
         self._resources.enter_context(reporting_fatal_errors(self.report_fatal))
@@ -87,27 +87,23 @@ class Engine:
         parents: Sequence[Request] = (),
     ) -> Call:
         callers = cast("Sequence[Job]", parents)
-        continuing = 0 if request.sequence_start else request.sequence_id
+        name, version = request.model_name, request.model_version
         namespace = callers[0].model.namespace if callers else None
-        try:
-            model = self.runtime.route(
-                request.model_name, request.model_version, continuing, namespace
-            )
-        except ServingError:
-            if self._refusing and not callers:
-                raise _shutting_down() from None
-            loading = self.repository.load_on_demand(request.model_name)
-            if loading is None:
-                raise
-
-            def accept() -> Call:
-                loaded = self.repository.find(request.model_name, request.model_version, namespace)
-                return loaded.accept(request, on_response, window, callers)
-
-            return _AfterLoading(self.runtime, loading, accept, request, on_response)
-        if self._refusing and not callers and not (continuing and model.continues(continuing)):
-            model.stats.record_failure("REJECTED", 0)
+        if request.sequence_id and not request.sequence_start:
+            model = self.repository.find_sequence(name, version, namespace, request.sequence_id)
+            if model:
+                return model.accept(request, on_response, window, callers)
+        if self._refusing and not callers:
+            with suppress(ServingError):
+                self.model(name, version).stats.record_failure("REJECTED", 0)
             raise _shutting_down()
+        try:
+            model = self.repository.find(name, version, namespace)
+        except ServingError:
+            call = self.runtime.accept_when_loaded(request, on_response, window, callers, namespace)
+            if call is None:
+                raise
+            return call
         return model.accept(request, on_response, window, callers)
 
     def count_refusal(self, model_name: str, model_version: str = "") -> None:
@@ -154,13 +150,14 @@ class Engine:
             await asyncio.sleep(min(self.settings.exit_delay_secs, work_deadline - monotonic()))
         self._refusing = True
 
-        def models() -> list[ServedModel]:
-            return [*self.repository.models(), *self.runtime.draining]
-
+        models, waiting = self.repository.copies, self.runtime.waiting
         if not await wait_until(
-            lambda: not any(model.is_busy for model in models()), work_deadline - monotonic()
+            lambda: not (waiting or any(model.is_busy for model in models())),
+            work_deadline - monotonic(),
         ):
             logger.warning("Work is still under way, and --exit-timeout-secs is nearly over")
+            for call in waiting:
+                call.abandon(_shutting_down())
             for model in models():
                 abandon(model.jobs, "the server shut down")
         try:
@@ -172,46 +169,3 @@ class Engine:
 
 def _shutting_down() -> ServingError:
     return ServingError("the server is shutting down; try another", Code.UNAVAILABLE)
-
-
-class _AfterLoading:
-    """The `Call` of a request that waits for its model to be loaded on demand."""
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        loading: Awaitable[None],
-        accept: Callable[[], Call],
-        request: InferRequest,
-        on_response: OnResponse,
-    ) -> None:
-        # Others may be waiting for the same load, so cancelling must not reach it.
-        self._loaded = asyncio.shield(loading)
-        runtime.hold_bytes(request.nbytes)
-        self._call: Call | None = None
-        self._cancelled = False
-
-        def go_on(loaded: asyncio.Future[None]) -> None:
-            runtime.held_bytes -= request.nbytes
-            try:
-                if self._cancelled or loaded.cancelled():
-                    raise ServingError("the request was cancelled", Code.CANCELLED)
-                loaded.result()
-                self._call = accept()
-            except Exception as raised:
-                name, version, error = request.model_name, request.model_version, raised
-                on_response(
-                    InferResponse(name, version, request.id, {}, None, as_serving_error(error))
-                )
-
-        self._loaded.add_done_callback(go_on)
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        self._loaded.cancel()
-        if self._call:
-            self._call.cancel()
-
-    def mark_read(self) -> None:
-        if self._call:
-            self._call.mark_read()

@@ -236,7 +236,23 @@ class _RemoteCall:
 def _request(model: str, inputs: Inputs, options: RequestOptions) -> InferRequest:
     tensors = {name: _tensor(name, value) for name, value in inputs.items()}
     nbytes = sum(tensor.nbytes for tensor in tensors.values())
-    return InferRequest(model, tensors, nbytes=nbytes, **options)
+    request = InferRequest(model, tensors, nbytes=nbytes, **options)
+    # The frontends' decoders see to these types; the schedulers rely on them.
+    request.model_version = str(request.model_version)
+    request.priority = _whole("priority", request.priority)
+    request.timeout_us = _whole("timeout_us", request.timeout_us)
+    if not isinstance(request.sequence_id, str):
+        request.sequence_id = _whole("sequence_id", request.sequence_id)
+    request.sequence_start = bool(request.sequence_start)
+    request.sequence_end = bool(request.sequence_end)
+    return request
+
+
+def _whole(name: str, value: Any) -> int:
+    with suppress(TypeError, ValueError, OverflowError):
+        if value == (whole := int(value)) and 0 <= whole < 2**64:
+            return whole
+    raise invalid(f"{name} is {value!r:.80}, but must be a whole number, 0 or more")
 
 
 def _tensor(name: str, value: npt.ArrayLike | DeviceTensor) -> Tensor:

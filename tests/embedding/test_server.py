@@ -109,3 +109,11 @@ def test_beside_tritonclient_in_either_order(order):
         [sys.executable, "-c", "\n".join([*imports, use])], capture_output=True, text=True
     )
     assert done.stdout == "onnxruntime\n", done.stderr
+
+
+def test_options_take_any_whole_number_and_refuse_the_rest(server):
+    options = {"timeout_us": 6e7, "priority": np.int64(1), "model_version": 1}
+    assert server.infer("same", {"IN": [1]}, **options).model_version == "1"
+    for name, value in (("timeout_us", 0.5), ("priority", "1"), ("sequence_id", None)):
+        with pytest.raises(ServingError, match=f"{name} is .* whole number"):
+            server.infer("same", {"IN": [1]}, **{name: value})

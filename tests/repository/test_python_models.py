@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.repository.harness import pipeline
 from tests.support.repository import gives, takes, write_model
 from tests.support.waiting import wait_until
 
@@ -34,10 +35,16 @@ def server(launch_for_module, tmp_path_factory):
     scripts = {
         "helper": script(1),
         "needy": script(2, initialize="pb_utils.load_model('helper')"),
+        "vain": script(0, initialize="pb_utils.load_model('vain')"),
+        "shy": script(0, initialize="pb_utils.unload_model('shy')"),
+        "hen": script(0, initialize="pb_utils.load_model('egg')"),
+        "egg": script(0, initialize="pb_utils.load_model('hen')"),
+        "part": script(0, initialize="pb_utils.load_model('whole')"),
         "quitter": script(3, execute="pb_utils.unload_model('quitter')"),
     }
     for name, text in scripts.items():
         write_model(models, name, 'backend: "python"', *TENSORS, files={"model.py": text})
+    pipeline(models, "whole", "part")
     flags = "--model-control-mode=explicit", "--model-load-thread-count=1"
     return launch_for_module(models, *flags, f"--backend-directory={backends}")
 
@@ -65,3 +72,17 @@ def test_model_unloads_itself_from_execute(server):
     assert load_and_infer(server, "quitter") == 3
     gone = {"name": "quitter", "version": "1", "state": "UNAVAILABLE", "reason": "unloaded"}
     wait_until(lambda: gone in server.request("POST", "/v2/repository/index").json())
+
+
+@pytest.mark.parametrize(
+    ("name", "cycle"),
+    [
+        ("vain", "vain -> vain"),
+        ("shy", "shy -> shy"),
+        ("hen", "egg -> hen -> egg"),
+        ("part", "whole -> part -> whole"),
+        ("whole", "part -> whole -> part"),
+    ],
+)
+def test_a_load_that_would_wait_for_itself_fails(server, name, cycle):
+    assert cycle in server.request("POST", f"/v2/repository/models/{name}/load").json()["error"]

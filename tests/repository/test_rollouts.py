@@ -2,16 +2,18 @@
 
 import gc
 import json
+import queue
 import threading
 import weakref
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 from tests.repository.harness import TENSORS, adder, pipeline
 from tests.support.repository import parameter, write_model
 from tests.support.waiting import TIMEOUT, wait_until
-from tritoncore.backend import ServingError, hookimpl
+from tritoncore.backend import Code, InferRequest, ServingError, hookimpl
 
 
 def test_old_copy_serves_until_the_switch_and_finishes_its_requests(serve, models):
@@ -238,3 +240,79 @@ def test_unload_frees_a_model_without_the_garbage_collector(serve, models, reque
     request.addfinalizer(gc.enable)
     server.unload("m")
     wait_until(lambda: not heavy.alive, "the model's memory", timeout=10)
+
+
+STATEFUL = "sequence_batching { max_sequence_idle_microseconds: 60000000 }"
+UNLOADS_FIRST = parameter("tritoncore.unload_before_reload", "true")
+
+
+def test_a_sequence_stays_on_its_version_when_a_higher_one_joins_it(serve, models):
+    config = STATEFUL, "version_policy { all {} }"
+    adder(models, "m", 1, *config)
+    server = serve(load_model=["m"])
+    assert server.infer("m", sequence_id=1, sequence_start=True) == 1
+    adder(models, "m", 2, *config, versions=[2])
+    server.load("m")
+    with pytest.raises(ServingError, match="START"):
+        server.infer("m", "2", sequence_id=1)
+    assert server.infer("m", sequence_id=1, sequence_end=True) == 1
+
+
+def test_a_sequence_that_begins_again_stays_on_the_new_copy(serve, models):
+    adder(models, "m", 1, STATEFUL)
+    server = serve(load_model=["m"], exit_timeout_secs=0.5)
+    server.infer("m", sequence_id=1, sequence_start=True)
+    adder(models, "m", 2, STATEFUL)
+    server.load("m")
+    assert [server.infer("m", sequence_id=1, sequence_start=s) for s in (True, False)] == [2, 2]
+
+
+def test_a_sequence_through_an_ensemble_outlives_a_change_of_the_pinned_version(serve, models):
+    adder(models, "m", 1, STATEFUL)
+    pipeline(models, "whole", ("m", 1))
+    server = serve(load_model=["whole"])
+    server.infer("whole", sequence_id=1, sequence_start=True)
+    adder(models, "m", 2, STATEFUL, versions=[2])
+    pipeline(models, "whole", ("m", 2))
+    server.load("whole")
+    assert server.infer("whole", sequence_id=2, sequence_start=True, sequence_end=True) == 2
+    assert server.infer("whole", sequence_id=1, sequence_end=True) == 1
+
+
+def test_an_ensemble_waits_for_steps_that_unload_before_they_reload(serve, models):
+    for name in "ab":
+        adder(models, name, 1, UNLOADS_FIRST)
+    pipeline(models, "whole", "a", "b")
+    server = serve(load_model=["whole"])
+    loading = server.backend.hold("load a+10")
+    for name in "ab":
+        adder(models, name, 10, UNLOADS_FIRST)
+    server.spawn(server.engine.load_model("a"))
+    server.backend.wait_for("load a+10")
+    server.load("b")
+    request = InferRequest("whole", {"IN": np.zeros(1, np.int32)})
+    ended = queue.SimpleQueue()
+    server.call(server.call(server.engine.submit, request, ended.put).cancel)
+    assert ended.get(timeout=TIMEOUT).error.code is Code.CANCELLED
+    waiting = server.send("whole")
+    loading.set()
+    assert waiting.result(TIMEOUT) == 20
+
+
+def test_shutdown_serves_a_request_that_waits_for_its_model(serve, models):
+    adder(models, "m", 1)
+    server = serve(load_on_demand=True)
+    server.backend.before["load m+1"] = lambda: wait_until(lambda: server.engine._refusing)
+    waiting = server.send("m")
+    server.stop()
+    assert waiting.result(0) == 1
+
+
+def test_shutdown_ends_a_request_whose_model_does_not_come(serve, models):
+    adder(models, "m", 1)
+    server = serve(load_on_demand=True, exit_timeout_secs=0.2)
+    server.backend.before["load m+1"] = (gate := threading.Event()).wait
+    waiting = server.send("m")
+    server.stop()
+    gate.set()
+    assert waiting.exception(0).code is Code.UNAVAILABLE

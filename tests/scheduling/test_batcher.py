@@ -3,6 +3,7 @@
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from google.protobuf import text_format
 
@@ -164,3 +165,25 @@ def test_staging_never_changes_what_an_instance_gets(seed):
             assert sum(plain.items[n].rows for n in batch) <= 8
             assert len({plain.items[n].batching_key for n in batch}) <= 1
     assert plain.dropped == staged.dropped
+
+
+def test_a_batch_never_has_more_requests_than_rows_are_allowed():
+    bench = Bench(max_rows=4)
+    for _ in range(10):
+        bench.add(rows=0)
+    assert len(bench.policy.peek(None, 0)) == 4
+
+
+def test_a_rule_whose_answer_is_not_a_truth_value_closes_the_batch():
+    assert guarded(lambda batch, request: np.ones(2), "m")([], None) is False
+
+
+def test_each_request_may_have_a_priority_level_of_its_own():
+    bench = Bench("priority_levels: 1000000 default_priority_level: 1")
+    levels = random.Random(0).sample(range(1, 10**6), 10_000)
+    for level in levels:
+        bench.add(priority=level)
+    assert [item.priority for item in bench.policy] == sorted(levels)
+    for item in bench.items:
+        bench.policy.remove(item, 0)
+    assert len(bench.policy._queue._lanes) == 1

@@ -1,6 +1,7 @@
 import numpy as np
 
-from tests.support.repository import gives, takes
+from tests.scheduling.rig import row
+from tests.support.repository import gives, parameter, takes
 from tritoncore import ServingError
 
 CACHED = "response_cache { enable: true }"
@@ -39,3 +40,27 @@ def test_a_large_request_is_cached_and_its_first_caller_cannot_change_the_entry(
         assert rig.send("m", {"IN": array}).values() == [1]
         array[:] = 0
     assert rig.started("m") == [1]
+
+
+def cached_ensemble(rig, *step_config):
+    rig.model("step", *step_config)
+    rig.chain("inner", "step")
+    rig.chain("whole", "inner")
+    with (rig.folder / "whole/config.pbtxt").open("a") as config:
+        config.write("\n" + CACHED)
+    rig.start(response_cache_bytes=10_000, model_control_mode="explicit", load_model=["whole"])
+
+
+def test_an_ensembles_entries_go_when_a_step_is_replaced(rig):
+    cached_ensemble(rig)
+    assert [rig.send("whole", 1).values() for _ in range(2)] == [[1], [1]]
+    rig.model("step", parameter("edition", 2), run=lambda r: r[0].respond({"OUT": row(2)}))
+    rig.server.load_model("step")
+    assert (rig.send("whole", 1).values(), rig.started("step")) == ([2], [1, 1])
+
+
+def test_a_sequence_through_an_ensemble_is_not_cached(rig):
+    cached_ensemble(rig, "sequence_batching {}")
+    for first in (True, False):
+        rig.send("whole", 1, sequence_id=1, sequence_start=first, sequence_end=not first).values()
+    assert rig.started("step") == [1, 1]

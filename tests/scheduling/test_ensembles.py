@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 
@@ -185,3 +186,47 @@ def test_shutdown_lets_an_accepted_request_reach_its_later_steps(rig):
     rig.open_all()
     stopping.join()
     assert [response.outputs["OUT"].tolist() for response in reader.responses] == [[[1]]]
+
+
+def test_a_stalled_reader_holds_up_the_first_of_two_decoupled_steps(rig):
+    def once(requests):
+        requests[0].send({"OUT": requests[0].inputs["IN"]})
+        requests[0].respond()
+
+    rig.model("outer", DECOUPLED, run=(counter := Counter()))
+    rig.model("inner", DECOUPLED, run=once)
+    rig.chain("whole", "outer", "inner")
+    rig.start(stream_window=Window(4))
+    reader = rig.send("whole", 100)
+    wait_until(lambda: rig.metric("nv_inference_request_success", "inner") >= 4)
+    counter.wait_blocked_at(4)
+    assert reader.values() == list(range(100))
+
+
+def test_steps_that_can_only_wait_for_each_other_are_cancelled(rig):
+    rig.model("twice", DECOUPLED, run=Counter())
+    rig.chain("whole", "twice", "twice")
+    rig.start(stream_window=Window(2), stalled_reader_timeout_secs=0.05)
+    assert "the rest of the ensemble took no response" in rig.send("whole", 9).error().message
+
+
+def test_a_slow_later_step_is_not_a_stalled_reader(rig):
+    rig.model("source", DECOUPLED, run=Counter())
+    rig.model("slow", run=lambda requests: (time.sleep(0.5), echo(requests)))
+    rig.chain("whole", "source", "slow")
+    rig.start(stream_window=Window(1), stalled_reader_timeout_secs=0.2)
+    assert rig.send("whole", 2).values() == [0, 1]
+
+
+def test_compute_time_is_the_sum_of_the_steps_without_their_waits(rig):
+    rig.model("a")
+    rig.model("b")
+    rig.chain("inner", "a", "b")
+    rig.chain("whole", "inner", "a")
+    rig.start()
+    rig.send("whole", 1).values()
+    whole, a, b = (
+        rig.on_loop(lambda engine, name=name: engine.model(name).stats.by_device[""].infer_ns)
+        for name in ("whole", "a", "b")
+    )
+    assert whole == a + b > 0

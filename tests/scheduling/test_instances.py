@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import random
 import threading
+import weakref
 
 import pytest
 
@@ -187,3 +189,57 @@ def test_every_request_ends_once_and_the_gauge_is_exact_through_random_events(ri
     good = sum(reader.responses[0].error is None for reader in readers.values())
     assert counts == [good, len(readers) - good + refused]
     assert rig.pending("m") == 0
+
+
+@pytest.mark.parametrize("raised", [asyncio.CancelledError, SystemExit])
+def test_an_async_instance_outlives_whatever_it_raises(rig, raised):
+    class Raising:
+        async def execute(self, requests):
+            if value_of(requests[0]) == 0:
+                raise raised
+            echo(requests)
+
+    rig.model("m", run=Raising())
+    rig.start()
+    assert raised.__name__ in rig.send("m", 0).error().message
+    assert rig.send("m", 1).values() == [1]
+
+
+def refuse(requests):
+    raise ServingError("no")
+
+
+def give_nonsense(requests):
+    requests[0].respond({"OUT": "text"})
+
+
+def copy(requests):
+    requests[0].respond({"OUT": requests[0].inputs["IN"].copy()})
+
+
+@pytest.mark.parametrize("run", [copy, refuse, give_nonsense])
+@pytest.mark.parametrize("config", [[], [DECOUPLED], ["sequence_batching {}"]])
+@pytest.mark.parametrize("target", ["m", "whole"])
+def test_inputs_are_freed_at_the_end_without_the_garbage_collector(rig, run, config, target):
+    rig.model("m", *config, run=run)
+    rig.chain("whole", "m")
+    rig.start()
+    gc.disable()
+    try:
+        inputs = {"IN": row(1)}
+        watched = weakref.ref(inputs["IN"])
+        reader = rig.send(target, inputs, sequence_id=1, sequence_start=True)
+        while not reader.read().final:
+            pass
+        reader.call = inputs = None
+        wait_until(lambda: watched() is None, timeout=5)
+    finally:
+        gc.enable()
+
+
+def test_requests_that_shutdown_gives_up_on_may_be_retried(rig):
+    rig.model("m")
+    rig.start(exit_timeout_secs=0.2)
+    readers = rig.occupy("m"), rig.send("m", 1)
+    rig.server.__exit__()
+    assert [reader.error().code for reader in readers] == [Code.UNAVAILABLE] * 2

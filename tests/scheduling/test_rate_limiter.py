@@ -96,6 +96,7 @@ def test_a_nested_call_passes_a_request_that_waits_for_its_callers_resource(rig)
     rig.model("rival", needing(oven=1, tray=1))
     rig.model("helper", needing(tray=1))
     rig.start(rate_limit="execution_count")
+    rig.send("helper", 0).values()  # So that it is the rival's turn, whichever loaded first.
     caller, rival = rig.occupy("caller"), rig.send("rival", 1)
     for number in range(MAX_PASSES):
         assert rig.send("helper", number).values() == [number]
@@ -129,3 +130,22 @@ def test_a_nested_call_is_cancelled_with_the_last_of_its_batch(rig):
     second.cancel()
     assert (first.error().code, second.error().code) == (Code.CANCELLED, Code.CANCELLED)
     assert rig.started("busy") == [0]
+
+
+def test_a_call_back_to_the_caller_through_an_ensembles_first_step_fails_at_once(rig):
+    rig.model("a", run=calling(rig, "via"))
+    rig.chain("via", "a")
+    rig.start()
+    assert "a -> via -> a" in rig.send("a", 1).error().message
+
+
+def test_an_execution_that_outlives_its_model_passes_its_resources_on(rig):
+    rig.model("old", needing(oven=1))
+    rig.model("next", needing(oven=1))
+    control = {"model_control_mode": "explicit", "load_model": ["*"]}
+    rig.start(rate_limit="execution_count", model_drain_timeout_secs=0, **control)
+    abandoned, waiting = rig.occupy("old"), rig.send("next", 1)
+    rig.server.unload_model("old")
+    assert abandoned.error().code is Code.UNAVAILABLE
+    rig.open_all()
+    assert waiting.values() == [1]

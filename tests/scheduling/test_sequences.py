@@ -9,7 +9,9 @@ from tests.support.waiting import wait_until
 from tritoncore import Code, ServingError
 
 START, END = {"sequence_start": True}, {"sequence_end": True}
-READY = 'control_input { name: "READY" control { kind: CONTROL_SEQUENCE_READY int32_false_true: [0, 1] } }'
+READY = """control_input {
+  name: "READY" control { kind: CONTROL_SEQUENCE_READY int32_false_true: [0, 1] }
+}"""
 
 
 def batching(*parts, idle_us=60_000_000):
@@ -151,3 +153,24 @@ def test_a_live_sequence_finishes_on_the_copy_that_began_it(rig):
     assert rig.send("m", 1, sequence_id=2, **START | END).values() == [1]
     assert rig.send("m", 1, sequence_id=1, **END).values() == [11]
     wait_until(loading.done)
+
+
+def test_an_id_that_is_not_text_is_refused_and_takes_no_slot(rig):
+    control = "control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING }"
+    rig.model("m", batching(f'control_input {{ name: "ID" {control} }}'))
+    rig.start()
+    with pytest.raises(ServingError, match="does not fit"):
+        rig.send("m", 1, sequence_id="\ud800", **START)
+    assert rig.send("m", 1, sequence_id="é", **START | END).values() == [1]
+
+
+def test_a_late_output_does_not_reach_the_state_of_a_sequence_that_began_again(rig):
+    rig.model("m", instances(2), batching(GROWING), run=remember)
+    rig.start()
+    late = rig.occupy("m", 100, sequence_id=1, **START)
+    again = rig.send("m", 1, sequence_id=1, **START)
+    late.call.execution.instance.down("lost")
+    assert again.values() == [1]
+    rig.open_all()
+    late.values()
+    assert rig.send("m", 1, sequence_id=1, **END).values() == [2]

@@ -1,9 +1,10 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tests.scheduling.rig import DECOUPLED, row, value_of
+from tests.scheduling.rig import DECOUPLED, Reader, row, value_of
 from tests.support.waiting import wait_until
 from tritoncore import Code
 from tritoncore.backend import Window
@@ -95,3 +96,19 @@ def test_the_clients_pace_reaches_the_first_step_of_an_ensemble(rig):
     wait_until(lambda: len(reader.responses) == 4)
     counter.wait_blocked_at(4)
     assert reader.values() == list(range(30))
+
+
+def test_preserve_ordering_does_not_block_a_model_that_interleaves_its_streams(rig):
+    def run(requests):
+        for number in range(20):
+            for request in requests:
+                request.send({"OUT": row(number)})
+        for request in requests:
+            request.respond()
+
+    batching = "dynamic_batching { preserve_ordering: true max_queue_delay_microseconds: 60000000 }"
+    rig.model("m", DECOUPLED, batching, max_batch=2, run=run)
+    rig.start(stream_window=Window(4))
+    readers = rig.send("m", 0), rig.send("m", 0)
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(Reader.values, readers)) == [list(range(20))] * 2

@@ -1,7 +1,5 @@
 """How ensembles depend on the models of their steps. Loop only."""
 
-from collections.abc import Iterable
-
 from tritoncore.config import check_ensemble
 from tritoncore.config.problems import raise_errors
 from tritoncore.config.schema import ModelConfig
@@ -42,18 +40,6 @@ def check_steps(catalog: Catalog, entry: Entry, revision: Revision) -> bool:
     )
     revision.warn(raise_errors(problems))
     return any(config.model_transaction_policy.decoupled for config in configs.values())
-
-
-def refuse_cycle(entry: Entry, steps: Iterable[Entry]) -> None:
-    paths = [[entry, step] for step in steps]
-    seen: set[Entry] = set()
-    while paths:
-        path = paths.pop()
-        if path[-1] is entry:
-            raise invalid(f"it contains itself: {' -> '.join(each.name for each in path)}")
-        if path[-1] not in seen:
-            seen.add(path[-1])
-            paths += [[*path, step] for step in path[-1].steps]
 
 
 def users_of(catalog: Catalog, entry: Entry) -> list[Entry]:

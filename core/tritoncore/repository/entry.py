@@ -1,7 +1,8 @@
 """What the server knows about each model, and which copy its requests go to. Loop only."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tritoncore.errors import Code, ServingError, invalid
@@ -31,6 +32,8 @@ class Entry:
         self.lock = asyncio.Lock()
         self.operations: set[asyncio.Task[None]] = set()
         """The loads and unloads that hold the lock or wait for it."""
+        self.awaited: list[str] = []
+        """The models whose loads or unloads its own load is waiting for."""
         self.swapping = False
         """The old copy has gone first, so requests should wait for the new one."""
         self.attempted: Fingerprint | None = None
@@ -54,6 +57,27 @@ class Entry:
             # An ensemble's steps answer for themselves, and may have been unloaded on purpose.
             return not self.steps and not all(c.served.ready for c in self.versions.values())
         return self.required and self.failure is not None
+
+    def copies(self) -> list[ServedModel]:
+        """Those that serve, highest version first, then those that still drain, newest first."""
+        serving = [self.versions[number] for number in sorted(self.versions, reverse=True)]
+        draining = [copy for copy in reversed(self.retiring) if copy.is_draining]
+        return [copy.served for copy in serving + draining]
+
+    def cycle_through(
+        self, first: Sequence["Entry"], following: Callable[["Entry"], Sequence["Entry"]]
+    ) -> str:
+        """A path that leads back here, or ""."""
+        paths = [[self, other] for other in first]
+        seen: set[Entry] = set()
+        while paths:
+            path = paths.pop()
+            if path[-1] is self:
+                return " -> ".join(each.name for each in path)
+            if path[-1] not in seen:
+                seen.add(path[-1])
+                paths += [[*path, other] for other in following(path[-1])]
+        return ""
 
     def publish(self) -> None:
         """Routes requests to `versions`."""
@@ -108,6 +132,10 @@ class Entry:
         ]
 
 
+def _plain(version: str) -> str:
+    return "" if version == "-1" else version.lstrip("0") or version[:1]
+
+
 class Catalog:
     """Every entry. Without `--model-namespacing` there is one namespace, ""."""
 
@@ -128,6 +156,22 @@ class Catalog:
             entries[namespace] = Entry(name, namespace)
         return entries[namespace]
 
+    @contextmanager
+    def waiting(self, entry: Entry, names: list[str]) -> Iterator[None]:
+        """For a load that needs other models' locks. Raises if their holders wait for it."""
+
+        def entries(names: list[str]) -> list[Entry]:
+            return [other for name in names for other in self.named(name)]
+
+        if cycle := entry.cycle_through(entries(names), lambda other: entries(other.awaited)):
+            raise invalid(f"model '{entry.name}' would wait for its own load to end: {cycle}")
+        entry.awaited += names
+        try:
+            yield
+        finally:
+            for name in names:
+                entry.awaited.remove(name)
+
     def find(self, name: str, version: str = "", namespace: str | None = None) -> ServedModel:
         """On the path of every request. `namespace` is the caller's, which is tried first."""
         try:
@@ -135,10 +179,19 @@ class Catalog:
         except KeyError:
             pass
         entry = self.resolve(name, namespace)
-        plain = "" if version == "-1" else version.lstrip("0") or version[:1]
-        if model := entry.routes.get(plain):
+        if model := entry.routes.get(_plain(version)):
             return model
         raise entry.refusal(version)
+
+    def find_sequence(
+        self, name: str, version: str, namespace: str | None, sequence_id: int | str
+    ) -> ServedModel | None:
+        """The copy where a sequence is open, which may no longer be the one for new requests."""
+        if name in self._by_name:
+            for model in self.resolve(name, namespace).copies():
+                if _plain(version) in ("", model.version) and model.continues(sequence_id):
+                    return model
+        return None
 
     def resolve(self, name: str, namespace: str | None) -> Entry:
         entries = self._by_name.get(name)

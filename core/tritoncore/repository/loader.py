@@ -11,10 +11,11 @@ import logging
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from tritoncore.config.schema import ModelConfig
-from tritoncore.errors import Code, ServingError, as_serving_error
+from tritoncore.errors import Code, ServingError, as_serving_error, invalid
 from tritoncore.repository import ensembles
 from tritoncore.repository.backends import Backends
 from tritoncore.repository.entry import Catalog, Entry
@@ -72,6 +73,13 @@ class Loader:
             yield
         finally:
             self._spawn(self._take_slot_back())
+
+    @contextmanager
+    def _waiting_for(self, copy: LoadedVersion, name: str) -> Iterator[None]:
+        """Around a load or unload of `name` that the copy's own code asked for."""
+        names = [name] if copy.is_initializing else []
+        with self._catalog.waiting(copy.entry, names), self.extra_slot():
+            yield
 
     async def _take_slot_back(self) -> None:
         await self._slots.acquire()
@@ -175,11 +183,13 @@ class Loader:
     async def _load_steps(self, entry: Entry, revision: Revision, how: Load) -> None:
         entry.steps_tried_at = self._catalog.changes if revision.is_ensemble else None
         steps = await ensembles.find_steps(self._catalog, self._sources, entry, revision)
-        ensembles.refuse_cycle(entry, steps)
+        if cycle := entry.cycle_through(steps, lambda step: step.steps):
+            raise invalid(f"it contains itself: {cycle}")
         entry.steps = steps
-        await asyncio.gather(
-            *(self._load_step(each, how) for each in steps), return_exceptions=True
-        )
+        with self._catalog.waiting(entry, [step.name for step in steps]):
+            await asyncio.gather(
+                *(self._load_step(each, how) for each in steps), return_exceptions=True
+            )
 
     async def _load_step(self, step: Entry, how: Load) -> None:
         if step.operations:
@@ -240,7 +250,7 @@ class Loader:
                 else:
                     async with self._slots:
                         self._refuse_if_stopping()
-                        await copy.open(self._backends)
+                        await copy.open(self._backends, partial(self._waiting_for, copy))
             except Exception as error:
                 await copy.close()
                 if (retries := retries - 1) < 0:
@@ -318,6 +328,8 @@ class Loader:
             revision = user.revision
             if not revision or not user.versions or step not in user.steps:
                 continue
+            if any(each.swapping for each in user.steps):
+                continue  # Its requests wait for that step, whose load ends with a review too.
             before = user.step_problem
             try:
                 decoupled = ensembles.check_steps(self._catalog, user, revision)

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
-from typing import Any, cast
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from tritoncore.backend import Services
 from tritoncore.errors import Code, ServingError, invalid
@@ -23,25 +24,6 @@ from tritoncore.settings import Settings
 logger = logging.getLogger("tritoncore.repository")
 
 
-class _BackendServices:
-    """The engine's services, except that a model which loads another lends it its slot."""
-
-    def __init__(
-        self, services: Services, extra_slot: Callable[[], AbstractContextManager[None]]
-    ) -> None:
-        self._services = services
-        self._extra_slot = extra_slot
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._services, name)
-
-    async def load_model(
-        self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
-    ) -> None:
-        with self._extra_slot():
-            await self._services.load_model(name, config, files)
-
-
 class Repository:
     def __init__(
         self,
@@ -53,16 +35,14 @@ class Repository:
         self._settings = settings
         self._catalog = Catalog()
         self._sources = Sources(settings, self._catalog)
-        services = _BackendServices(engine_services, lambda: self._loader.extra_slot())
-        self._backends = Backends(cast("Services", services), settings, backends)
-        self._loader: Loader = Loader(
-            runtime, settings, self._catalog, self._sources, self._backends
-        )
+        self._backends = Backends(engine_services, settings, backends)
+        self._loader = Loader(runtime, settings, self._catalog, self._sources, self._backends)
         self._opened = asyncio.Event()
         self._started = False
         self._watcher: asyncio.Task[None] | None = None
         self._demands: dict[str, asyncio.Task[None]] = {}
         self.find = self._catalog.find
+        self.find_sequence = self._catalog.find_sequence
 
     @property
     def ready(self) -> bool:
@@ -84,6 +64,10 @@ class Repository:
     def models(self) -> Iterator[ServedModel]:
         for entry in self._catalog:
             yield from (model for version, model in entry.routes.items() if version)
+
+    def copies(self) -> list[ServedModel]:
+        """All that may have requests, whether or not new ones reach them."""
+        return [model for entry in self._catalog for model in entry.copies()]
 
     async def index(self, ready_only: bool = False) -> list[dict[str, str]]:
         on_disk: set[tuple[str, str]] = set()
@@ -160,14 +144,18 @@ class Repository:
     def load_on_demand(self, name: str) -> Awaitable[None] | None:
         """What a request that found no model should wait for before it looks again."""
         entries = self._catalog.named(name)
-        if swaps := [task for entry in entries if entry.swapping for task in entry.operations]:
-            return _wait_for(swaps)
+        if any(entry.swapping for entry in entries):
+            return self._shared(name, partial(_wait_for_swaps, entries))
         if not self._settings.load_on_demand or not is_plain_name(name):
             return None
         if any(entry.routes for entry in entries):
             return None
+        return self._shared(name, partial(self._demand, name))
+
+    def _shared(self, name: str, wait: Callable[[], Coroutine[Any, Any, None]]) -> Awaitable[None]:
+        """One task for all who wait, so that they go on in the order in which they came."""
         if name not in self._demands:
-            task = self._demands[name] = asyncio.create_task(self._demand(name))
+            task = self._demands[name] = asyncio.create_task(wait())
             task.add_done_callback(lambda _: self._demands.pop(name))
         return asyncio.shield(self._demands[name])
 
@@ -242,8 +230,9 @@ class Repository:
             raise invalid(f"a load of '{name}' with files needs the parameter 'config' too")
 
 
-async def _wait_for(tasks: list[asyncio.Task[None]]) -> None:
-    await asyncio.wait(tasks)
+async def _wait_for_swaps(entries: list[Entry]) -> None:
+    while swaps := [task for entry in entries if entry.swapping for task in entry.operations]:
+        await asyncio.wait(swaps, return_when=asyncio.FIRST_COMPLETED)
 
 
 def _check_settings(settings: Settings) -> None:

@@ -5,9 +5,10 @@ import logging
 import time
 from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
 
-from tritoncore.backend import Instance, InstanceContext, ModelContext
+from tritoncore.backend import Instance, InstanceContext, ModelContext, Services
 from tritoncore.config import apply_defaults, require_valid
 from tritoncore.config.schema import ModelConfig
 from tritoncore.devices.placement import Placement, place
@@ -15,6 +16,7 @@ from tritoncore.errors import ServingError, as_serving_error
 from tritoncore.repository import layout, warmup
 from tritoncore.repository.backends import Backends, OpenBackend
 from tritoncore.repository.revision import Revision
+from tritoncore.repository.services import ModelServices, WaitingFor
 from tritoncore.repository.threads import finish_all, in_thread
 from tritoncore.scheduling import (
     InstanceRunner,
@@ -52,6 +54,8 @@ class LoadedVersion:
         self._runners: dict[str, tuple[Placement, InstanceRunner]] = {}
         self._draining: asyncio.Task[None] | None = None
         self._samples: list[warmup.Sample] = []
+        self.is_initializing = True
+        """Whether a load is waiting for the model's code."""
 
     async def open_ensemble(self, *, decoupled: bool) -> None:
         config = deepcopy(self._asked)
@@ -60,9 +64,9 @@ class LoadedVersion:
         labels = await in_thread(layout.read_labels, self.revision.folder, config)
         self._serve(config, labels=labels)
 
-    async def open(self, backends: Backends) -> None:
+    async def open(self, backends: Backends, waiting_for: WaitingFor) -> None:
         started = time.monotonic()
-        placements, options = await in_thread(self._open_model, backends)
+        placements, options = await in_thread(self._open_model, backends, waiting_for)
         self._serve(self._context.config, **options)
         await self._add_instances(placements)
         self.served.stats.load_duration_secs = time.monotonic() - started
@@ -98,8 +102,11 @@ class LoadedVersion:
             logger.exception("an instance of model '%s' failed to close", self.entry.name)
 
     def start_draining(self, timeout: float) -> None:
-        """Call it in the same turn of the loop that stops routing to this copy."""
         self._draining = drain(self.served, timeout)
+
+    @property
+    def is_draining(self) -> bool:
+        return self._draining is not None and not self._draining.done()
 
     def stop_draining(self) -> None:
         """Fails whatever it still holds, without waiting for the deadline."""
@@ -130,14 +137,17 @@ class LoadedVersion:
             self._runtime, name, self.number, config, namespace=namespace, **options
         )
 
-    def _open_model(self, backends: Backends) -> tuple[list[Placement], dict[str, Any]]:
+    def _open_model(
+        self, backends: Backends, waiting_for: WaitingFor
+    ) -> tuple[list[Placement], dict[str, Any]]:
         """On a loading thread."""
         revision, config = self.revision, deepcopy(self._asked)
         self._backend: OpenBackend = backends.open(config)
         if not config.default_model_filename:
             config.default_model_filename = self._backend.traits.default_model_filename
+        services = ModelServices(self._backend.context.services, waiting_for)
         self._context = context = ModelContext(
-            backend=self._backend.context,
+            backend=replace(self._backend.context, services=cast("Services", services)),
             name=revision.name,
             version=self.number,
             directory=revision.folder / str(self.number),
@@ -187,6 +197,7 @@ class LoadedVersion:
             self._runners, self._context.config = previous, before
             timeout = self._settings.model_drain_timeout_secs
             await asyncio.gather(*(self.remove(runner, timeout) for runner in added))
+            self.is_initializing = False
             raise
         self.served.config = config
         return surplus
@@ -195,7 +206,9 @@ class LoadedVersion:
         """Opens and warms those that are missing. None takes requests until all are ready."""
         threads = max(1, self._backend.context.cpu_budget // len(placements))
         missing = [each for each in placements if each.name not in self._runners]
+        self.is_initializing = True
         await finish_all(self._open_instance(each, threads) for each in missing)
+        self.is_initializing = False
         for placement in missing:
             if not placement.group.passive:
                 self.served.add_instance(self._runners[placement.name][1])

@@ -58,15 +58,16 @@ class BatchFormer:
         rows = preferred_count = preferred_rows = 0
         closed = False
         for job in line:
+            size = job.rows or 1  # Or a batch could hold any number of empty requests.
             if batch and (
-                rows + job.rows > self._max_rows
+                rows + size > self._max_rows
                 or job.batching_key != batch[0].batching_key
                 or (self._rule and not self._rule(batch, job))
             ):
                 closed = True
                 break
             batch.append(job)
-            rows += job.rows
+            rows += size
             if rows in self._preferred:
                 preferred_count, preferred_rows = len(batch), rows
             if rows >= self._max_rows or self._max_rows == 1:
@@ -181,7 +182,7 @@ def guarded(rule: BatchRule, model: str) -> BatchRule:
     def safe_rule(batch: Sequence[Request], request: Request) -> bool:
         nonlocal reported
         try:
-            return rule(batch, request)
+            return bool(rule(batch, request))
         except Exception:
             if not reported:
                 reported = True

@@ -23,7 +23,7 @@ _INLINE_BYTES = 128 << 10
 # Roughly what the Python objects around a tensor take, so that tiny entries are bounded too.
 _OVERHEAD_BYTES = 300
 
-_Key = tuple["ServedModel", bytes]
+_Key = tuple[tuple["ServedModel", ...], bytes]
 
 
 class _Entry(NamedTuple):
@@ -32,7 +32,7 @@ class _Entry(NamedTuple):
     nbytes: int
 
 
-def _key(job: Job) -> _Key:
+def _digest(job: Job) -> bytes:
     """Parameters count too: a model may answer by them, and forwarded headers are among them."""
     digest = hashlib.sha256(repr((sorted(job.wanted), sorted(job.parameters.items()))).encode())
     for name in sorted(job.inputs):
@@ -40,7 +40,7 @@ def _key(job: Job) -> _Key:
         raw = to_raw(array)
         digest.update(repr((name, array.dtype.name, array.shape, len(raw))).encode())
         digest.update(raw)
-    return job.model, digest.digest()
+    return digest.digest()
 
 
 class ResponseCache:
@@ -56,27 +56,30 @@ class ResponseCache:
 
     def serve(self, job: Job, enqueue: Callable[[Job], None]) -> None:
         """Answers the job from the cache, or enqueues it and keeps its response."""
-        if job.has_device_inputs():
+        # An ensemble cannot be known to be stateless, as its steps may change.
+        in_sequence = job.sequence_id and job.model.config.HasField("ensemble_scheduling")
+        if in_sequence or job.has_device_inputs():
             enqueue(job)
         elif sum(map(size_in_bytes, job.inputs.values())) <= _INLINE_BYTES:
-            self._look_up(job, _key(job), enqueue)
+            self._look_up(job, _digest(job), enqueue)
         else:
-            hashing = job.model.runtime.loop.run_in_executor(None, _key, job)
+            hashing = job.model.runtime.loop.run_in_executor(None, _digest, job)
             hashing.add_done_callback(lambda done: self._resume(job, done.result(), enqueue))
 
     def forget(self, model: ServedModel) -> None:
-        for key in [key for key in self._entries if key[0] is model]:
+        for key in [key for key in self._entries if model in key[0]]:
             self.nbytes -= self._entries.pop(key).nbytes
 
-    def _resume(self, job: Job, key: _Key, enqueue: Callable[[Job], None]) -> None:
+    def _resume(self, job: Job, digest: bytes, enqueue: Callable[[Job], None]) -> None:
         try:
             if job.cancelled:
                 raise ServingError("the request was cancelled", Code.CANCELLED)
-            self._look_up(job, key, enqueue)
+            self._look_up(job, digest, enqueue)
         except ServingError as error:
             job.refuse(error, "REJECTED")
 
-    def _look_up(self, job: Job, key: _Key, enqueue: Callable[[Job], None]) -> None:
+    def _look_up(self, job: Job, digest: bytes, enqueue: Callable[[Job], None]) -> None:
+        key = job.model.parts(), digest
         entry = self._entries.get(key)
         job.model.stats.record_cache(entry is not None, monotonic_ns() - job.accepted_ns)
         if entry:

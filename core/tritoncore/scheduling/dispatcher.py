@@ -53,9 +53,9 @@ class Dispatcher:
         self._order = ResponseOrder() if ordered else None
 
     def enqueue(self, job: Job) -> None:
-        if self._refusal:
-            raise self._unavailable()
         with self._lock:
+            if self._refusal:
+                raise self._unavailable()
             try:
                 self.policy.add(job, job.accepted_ns)
             except ServingError:
@@ -115,8 +115,7 @@ class Dispatcher:
             self._match(monotonic_ns())
 
     def continues(self, sequence_id: int | str) -> bool:
-        with self._lock:
-            return self.policy.continues(sequence_id)
+        return self.policy.continues(sequence_id)
 
     def unready_reason(self) -> str:
         reasons = dict.fromkeys(instance.unready_reason for instance in self.instances)
@@ -139,7 +138,7 @@ class Dispatcher:
     def remove_instance(self, instance: InstanceRunner) -> None:
         with self._lock:
             self.instances.remove(instance)
-            instance.is_up = False
+            instance.is_up, instance.is_dead = False, True
             if instance.claim:
                 self._runtime.limiter.unregister(instance.claim)
         self.review_instances()
@@ -165,8 +164,8 @@ class Dispatcher:
         for instance in list(self.instances):
             self.remove_instance(instance)
         with self._lock:
+            # It stays `_limited`: an execution left behind still frees resources for others.
             if self._limited:
-                self._limited = False
                 self._runtime.limited.remove(self)
         self._runtime.alarms.clear(self.match)
 

@@ -34,10 +34,9 @@ def abandon(jobs: Iterable[Job], why: str) -> None:
 
 
 def drain(model: ServedModel, timeout: float) -> asyncio.Task[None]:
-    """Call it in the turn of the loop that stops routing to the copy.
+    """Waits for a copy's requests and sequences, and closes it.
 
-    Its live sequences still reach it. What is left at the deadline, or when the task is cancelled,
-    fails.
+    What is left at the deadline, or when the task is cancelled, fails.
     """
 
     async def wait() -> None:
@@ -48,11 +47,9 @@ def drain(model: ServedModel, timeout: float) -> asyncio.Task[None]:
         )
 
     def close(_: asyncio.Task[None]) -> None:
-        model.runtime.draining.remove(model)
         model.close()
         abandon(model.jobs, f"model '{model.name}' was unloaded")
 
-    model.runtime.draining.append(model)
     task = asyncio.create_task(wait())
     task.add_done_callback(close)
     return task

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
 
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferResponse, Parameters, Window
+from tritoncore.metrics.record import RequestRecord
 from tritoncore.scheduling.ensemble_plan import Plan, Step
 from tritoncore.scheduling.ensemble_stream import StreamingRun
 from tritoncore.scheduling.job import Job
@@ -16,6 +18,42 @@ from tritoncore.tensors import Tensor
 
 if TYPE_CHECKING:
     from tritoncore.scheduling.model import ServedModel
+
+
+class _Record(NamedTuple):
+    id: str
+    rows: int
+    accepted_ns: int
+    started_ns: int
+    compute_start_ns: int
+    compute_end_ns: int
+    finished_ns: int
+    ended_ns: int
+    gpu_uuid: str = ""
+    cache_hit: bool = False
+
+
+class StepTimes:
+    """As in Triton, an ensemble's compute times are the sums of its steps', without their waits."""
+
+    __slots__ = ("compute_ns",)
+
+    def __init__(self) -> None:
+        self.compute_ns = 0, 0, 0
+
+    def add(self, step: RequestRecord) -> None:
+        input_ns, infer_ns, output_ns = self.compute_ns
+        self.compute_ns = (
+            input_ns + step.compute_start_ns - step.started_ns,
+            infer_ns + step.compute_end_ns - step.compute_start_ns,
+            output_ns + step.finished_ns - step.compute_end_ns,
+        )
+
+    def record(self, job: Job) -> RequestRecord:
+        started, start, end, finished = accumulate(self.compute_ns, initial=job.started_ns)
+        return _Record(
+            job.id, job.rows, job.accepted_ns, started, start, end, finished, job.ended_ns
+        )
 
 
 class Ensemble:
@@ -29,6 +67,7 @@ class Ensemble:
 
     def enqueue(self, job: Job) -> None:
         job.started_ns = job.accepted_ns
+        job.steps = StepTimes()
         plan = self._plan(job.wanted)
         if job.flow:
             StreamingRun(job, plan, self._window).start()
@@ -40,6 +79,9 @@ class Ensemble:
 
     def continues(self, sequence_id: int | str) -> bool:
         return any(model.continues(sequence_id) for _, model in self._loaded_steps(sequence_id))
+
+    def parts(self) -> list[ServedModel]:
+        return [part for _, model in self._loaded_steps() for part in model.parts()]
 
     def inherited_labels(self) -> dict[str, list[str]]:
         return {

@@ -12,6 +12,7 @@ from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, OnResponse, Window
 from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.waiting import WaitingCall
 from tritoncore.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -35,8 +36,13 @@ class Step:
 
     def find(self, ensemble: ServedModel, sequence_id: int | str = 0) -> ServedModel:
         """By name each time, so that a reloaded model takes over at once."""
-        namespace = self.namespace or ensemble.namespace
-        return ensemble.runtime.route(self.model, self.version, sequence_id, namespace)
+        models, namespace = ensemble.runtime.models, self.namespace or ensemble.namespace
+        if sequence_id:
+            # The ensemble may have pinned another version when the sequence began.
+            for version in dict.fromkeys([self.version, ""]):
+                if model := models.find_sequence(self.model, version, namespace, sequence_id):
+                    return model
+        return models.find(self.model, self.version, namespace)
 
     def call(
         self,
@@ -44,7 +50,7 @@ class Step:
         values: Mapping[str, Tensor | None],
         on_response: OnResponse,
         window: Window | None,
-    ) -> Job:
+    ) -> Job | WaitingCall:
         """A value is None where an optional input, or a step's output, was left out."""
         inputs: dict[str, Tensor] = {}
         for name, source in self.inputs.items():
@@ -71,6 +77,12 @@ class Step:
         )
         try:
             model = self.find(job.model, 0 if job.sequence_start else job.sequence_id)
+        except ServingError as error:
+            runtime, namespace = job.model.runtime, self.namespace or job.model.namespace
+            if call := runtime.accept_when_loaded(request, on_response, window, (job,), namespace):
+                return call
+            raise self.blame(job, error) from None
+        try:
             return model.accept(request, on_response, window, (job,))
         except ServingError as error:
             sources = ", ".join(

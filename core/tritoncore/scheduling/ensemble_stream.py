@@ -20,6 +20,7 @@ from tritoncore.errors import ServingError
 from tritoncore.messages import InferResponse, Parameters, Window
 from tritoncore.scheduling.ensemble_plan import Plan, Step
 from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.waiting import WaitingCall
 from tritoncore.tensors import Tensor
 
 
@@ -53,8 +54,18 @@ class _Value(NamedTuple):
 @dataclass(eq=False, slots=True)
 class _Call:
     lease: _Lease | None
-    job: Job | None = None
+    job: Job | WaitingCall | None = None
     answer: InferResponse | None = None
+
+    def note_read(self, final: bool) -> None:
+        if self.job and not final:
+            self.job.mark_read()
+        self.release()
+
+    def release(self) -> None:
+        """The call holds its inputs' leases until it ends, and so does each unread response."""
+        if self.lease:
+            self.lease.release()
 
 
 @dataclass(eq=False, slots=True)
@@ -144,20 +155,22 @@ class StreamingRun:
             job.fail_with_children(step.blame(job, response.error))
             return
         if call.job and call.job.flow:
-            lease = _Lease(call.job.mark_read if not response.final else lambda: None)
+            if call.lease:
+                call.lease.holders += 1
+            lease = _Lease(partial(call.note_read, response.final))
             if not step.outputs.keys().isdisjoint(response.outputs):
                 self._spread(step, response, lease, streamed=True)
             lease.release()
             if response.final:
                 node.calls.remove(call)
-                self._conclude(call)
+                call.release()
         else:
             # With several instances, answers may come back out of order.
             call.answer = response
             while node.calls and (answer := node.calls[0].answer):
                 first = node.calls.popleft()
                 self._spread(step, answer, first.lease, streamed=False)
-                self._conclude(first)
+                first.release()
         self._advance()
 
     def _spread(
@@ -168,8 +181,3 @@ class StreamingRun:
             # A streamed response that lacks a tensor does not call the steps that read it.
             to_steps = tensor is not None or not streamed
             self._publish(target, _Value(tensor, response.parameters, lease), to_steps)
-
-    @staticmethod
-    def _conclude(call: _Call) -> None:
-        if call.lease:
-            call.lease.release()

@@ -28,6 +28,12 @@ class Flow:
         window = self._window
         return self._open and (len(self.unread) >= window.count or self._nbytes >= window.nbytes)
 
+    @property
+    def is_filling(self) -> bool:
+        """Half full. A backend that counts the window itself may stop a little short of full."""
+        window = self._window
+        return 2 * len(self.unread) >= window.count or 2 * self._nbytes >= window.nbytes
+
     def last_blocked_ns(self) -> int:
         """When a sender was last waiting for the reader."""
         return monotonic_ns() if self._blocked else self._resumed_ns

@@ -20,7 +20,7 @@ from tritoncore.backend.batch import Batch
 from tritoncore.backend.hooks import Instance
 from tritoncore.config.schema import ModelInstanceGroup
 from tritoncore.errors import ServingError, as_serving_error
-from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.job import Child, Job, detached
 from tritoncore.scheduling.rate_limiter import Claim
 from tritoncore.tensors import on_host
 
@@ -40,7 +40,7 @@ class Execution:
         self.instance = instance
         self.jobs = jobs
         self.started_ns = now
-        self.children: set[Job] | None = None
+        self.children: set[Child] | None = None
         # None once `execute` has returned. The backend may keep or change this list.
         self.batch: Batch | None = Batch(jobs, jobs[0].model.layout)
 
@@ -205,6 +205,7 @@ class InstanceRunner:
             self._tasks.append(self._runtime.loop.create_task(self._execute_on_loop()))
 
     async def _execute_on_loop(self) -> None:
+        task = asyncio.current_task()
         while True:
             if not self._async_inbox:
                 self._sleepers.append(sleeper := self._runtime.loop.create_future())
@@ -214,10 +215,13 @@ class InstanceRunner:
             error = None
             try:
                 await cast("Awaitable[None]", self._execute(self._begin(execution)))
-            except asyncio.CancelledError:
-                self._conclude(execution, ServingError("the model was unloaded"))
+            except GeneratorExit:
                 raise
-            except Exception as raised:
+            except BaseException as raised:
+                # A backend may also raise CancelledError, for something that it was awaiting.
+                if task and task.cancelling():
+                    self._conclude(execution, ServingError("the model was unloaded"))
+                    raise
                 error = self._report(raised)
             self._conclude(execution, error)
 
@@ -236,7 +240,7 @@ class InstanceRunner:
     def _report(self, error: BaseException) -> ServingError:
         if not isinstance(error, ServingError):
             logger.error("Instance '%s' failed to execute a batch", self.name, exc_info=error)
-        return as_serving_error(error)
+        return detached(error)
 
     def _conclude(self, execution: Execution, error: ServingError | None) -> None:
         jobs, batch = execution.jobs, cast("Batch", execution.batch)

@@ -11,7 +11,7 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from threading import get_ident
 from time import monotonic_ns
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from tritoncore.tensors import Tensor, size_in_bytes
 
 if TYPE_CHECKING:
     from tritoncore.metrics.tracing import Trace
+    from tritoncore.scheduling.ensemble import StepTimes
     from tritoncore.scheduling.instance import Execution
     from tritoncore.scheduling.model import ServedModel
     from tritoncore.scheduling.ordering import ResponseOrder
@@ -34,6 +35,31 @@ _HOST_TYPES = frozenset([np.ndarray])
 
 def ignore(response: InferResponse) -> None:
     """The reader of a job that has none."""
+
+
+def detached(raised: BaseException) -> ServingError:
+    """Without its traceback, whose frames would keep the request's tensors alive."""
+    error = as_serving_error(raised)
+    return ServingError(error.message, error.code)
+
+
+class Child(Protocol):
+    """A nested request, as its parents see it."""
+
+    parents: Sequence[Job]
+
+    def cancel(self) -> None: ...
+
+
+def join(child: Child) -> list[set[Child]]:
+    """Returns the sets that it must leave when it ends. A whole batch shares one."""
+    families = []
+    for head in {parent.execution or parent for parent in child.parents}:
+        if head.children is None:
+            head.children = set()
+        head.children.add(child)
+        families.append(head.children)
+    return families
 
 
 class Job(Request):
@@ -55,10 +81,12 @@ class Job(Request):
     trace: Trace | None = None
     window: Window | None = None
     parents: Sequence[Job] = ()
-    children: set[Job] | None = None
+    children: set[Child] | None = None
+    families: Sequence[set[Child]] = ()
+    steps: StepTimes | None = None
+    """Only an ensemble's request has them."""
     keep_outputs: Callable[[dict[str, Tensor]], None] | None = None
     """Sees all that the model gives, on the model's thread, before any of it is dropped."""
-    _families: Sequence[set[Job]] = ()
     _cancel_callback: Callable[[], None] | None = None
     _cancel_message = "the request was cancelled"
     _stall_timeout = 0.0
@@ -95,17 +123,6 @@ class Job(Request):
         self.flow = Flow(window)
         self._stall_timeout = stall_timeout
 
-    def join(self, parents: Sequence[Job]) -> None:
-        """Makes this a nested request. A whole batch shares one set of children."""
-        self.parents = parents
-        families = []
-        for head in {parent.execution or parent for parent in parents}:
-            if head.children is None:
-                head.children = set()
-            head.children.add(self)
-            families.append(head.children)
-        self._families = families
-
     def has_device_inputs(self) -> bool:
         return not _HOST_TYPES.issuperset(map(type, self.inputs.values()))
 
@@ -133,8 +150,9 @@ class Job(Request):
 
     def refuse(self, error: ServingError, reason: FailureReason) -> None:
         """Fails the request for a cause that lies outside its backend."""
-        self.failure_reason = reason
-        self.fail(error)
+        if not self.finished_ns:
+            self.failure_reason = reason
+            self.fail(error)
 
     def send(self, outputs: dict[str, Tensor], parameters: Parameters | None = None) -> None:
         if get_ident() == self.model.mailbox.loop_thread:
@@ -181,7 +199,7 @@ class Job(Request):
                     self.keep_outputs(outputs)
                 shown = model.signature.present(outputs, self.wanted, self.device_outputs)
             except Exception as raised:
-                error = as_serving_error(raised)
+                error = detached(raised)
         return InferResponse(model.name, model.version, self.id, shown, parameters, error, final)
 
     def _stream(
@@ -270,16 +288,26 @@ class Job(Request):
         self._stall_timer = None
         if self.flow is None or not self.flow.unread:
             return
-        if self.flow.reads == reads_before:
+        reads, reader, excused = self.flow.reads, "its reader", False
+        if self.parents and (ensemble := self.parents[0]).steps and ensemble.flow:
+            reads += ensemble.flow.reads
+            reader = "the rest of the ensemble"
+            excused = not self.flow.is_filling or ensemble._is_under_way()
+        if reads == reads_before and not excused:
             self.cancel(
-                f"the request was cancelled because its reader took no response for "
+                f"the request was cancelled because {reader} took no response for "
                 f"{self._stall_timeout:g} s (--stalled-reader-timeout-secs)"
             )
         else:
             loop = self.model.runtime.loop
-            self._stall_timer = loop.call_later(
-                self._stall_timeout, self._watch_reader, self.flow.reads
-            )
+            self._stall_timer = loop.call_later(self._stall_timeout, self._watch_reader, reads)
+
+    def _is_under_way(self) -> bool:
+        """Whether an ensemble waits for its own reader, or has a step that is free to work."""
+        return bool(self.flow and self.flow.unread) or any(
+            isinstance(step, Job) and not (step.pending or (step.flow and step.flow.is_filling))
+            for step in self.children or ()
+        )
 
     def _end(self, response: InferResponse) -> None:
         self.ended_ns = monotonic_ns()
@@ -291,7 +319,7 @@ class Job(Request):
             self.flow.close()
             if self._stall_timer:
                 self._stall_timer.cancel()
-        for family in self._families:
+        for family in self.families:
             family.discard(self)
         if self.counted:
             self.model.settle(self, succeeded=response.error is None and not self._failed)

@@ -13,12 +13,13 @@ from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferRequest, OnResponse, Window
 from tritoncore.metrics import FailureReason
+from tritoncore.metrics.record import RequestRecord
 from tritoncore.scheduling import options
 from tritoncore.scheduling.batcher import DynamicBatcher, guarded
 from tritoncore.scheduling.dispatcher import Dispatcher
 from tritoncore.scheduling.ensemble import Ensemble
 from tritoncore.scheduling.instance import InstanceRunner
-from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.job import Job, join
 from tritoncore.scheduling.nesting import refuse_deadlock
 from tritoncore.scheduling.policy import Drop, Policy
 from tritoncore.scheduling.runtime import Runtime
@@ -92,6 +93,7 @@ class ServedModel:
             reason = "REJECTED"
             if parents:
                 self._check_nested(parents)
+                job.parents = parents
                 runtime.held_bytes += job.nbytes
             else:
                 runtime.hold_bytes(job.nbytes)
@@ -114,7 +116,7 @@ class ServedModel:
                 job.trace.end(job, error)
             raise
         if parents:
-            job.join(parents)
+            job.families = join(job)
         self.jobs.add(job)
         self.stats.open += 1
         return job
@@ -142,9 +144,7 @@ class ServedModel:
         if signature.varies:
             job.batching_key = signature.batching_key(job.inputs)
         if self.decoupled and window:
-            # A step's reader is as slow as the later steps; the ensemble's own reader is watched.
-            timeout = 0 if is_step else self.runtime.settings.stalled_reader_timeout_secs
-            job.open_stream(window, timeout)
+            job.open_stream(window, self.runtime.settings.stalled_reader_timeout_secs)
         return job
 
     def _check_nested(self, parents: Sequence[Job]) -> None:
@@ -160,13 +160,16 @@ class ServedModel:
         stats = self.stats
         stats.open -= 1
         if succeeded:
-            stats.record_success(job)
+            record: RequestRecord = job
+            if job.steps:
+                record = job.steps.record(job)
+                stats.record_execution(job.rows, *job.steps.compute_ns)
+            stats.record_success(record)
+            if job.parents and (ensemble := job.parents[0].steps):
+                ensemble.add(record)
         else:
             stats.record_failure(job.failure_reason, job.ended_ns - job.accepted_ns)
-        if self._dispatcher is None:
-            if succeeded and not job.cache_hit:
-                stats.record_execution(job.rows, 0, job.finished_ns - job.started_ns, 0, "")
-        elif self._dispatcher.max_unfinished:
+        if self._dispatcher and self._dispatcher.max_unfinished:
             self._dispatcher.note_end(job)
 
     def record_execution(self, record: tuple[int, int, int, int, str]) -> None:
@@ -200,6 +203,10 @@ class ServedModel:
             return self.scheduler.inherited_labels() | self._labels
         return self._labels
 
+    def parts(self) -> tuple[ServedModel, ...]:
+        """The copies on which its answers depend: itself, and for an ensemble its steps."""
+        return (self, *self.scheduler.parts()) if isinstance(self.scheduler, Ensemble) else (self,)
+
     def metadata(self) -> dict[str, Any]:
         platform = self.config.platform or self.config.backend
         return {"name": self.name, "platform": platform, **self.signature.describe()}
@@ -211,6 +218,7 @@ class ServedModel:
     def add_instance(self, instance: InstanceRunner) -> None:
         assert self._dispatcher
         self._dispatcher.add_instance(instance)
+        self._last_end_ns = monotonic_ns()  # Loading is not being idle.
         if timeout := options.execute_timeout(self.config, self.runtime.settings):
             instance.watch(timeout)
 

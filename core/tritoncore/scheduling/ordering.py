@@ -21,10 +21,16 @@ class ResponseOrder:
         if job.ended_ns:
             return
         self._held.setdefault(job, []).append(response)
+        if job.flow and job.flow.is_filling:
+            # Its model would soon wait for room, and then might never finish the earlier requests.
+            self._release(job)
         while self._started:
             first = self._started[0]
-            for held in self._held.pop(first, ()):
-                first.deliver(held)
+            self._release(first)
             if not first.ended_ns:
                 return
             self._started.popleft()
+
+    def _release(self, job: Job) -> None:
+        for response in self._held.pop(job, ()):
+            job.deliver(response)

@@ -61,9 +61,10 @@ class Policy(ABC):
 
     @abstractmethod
     def set_instances(self, instances: list[InstanceRunner], now: int) -> None:
-        """The instances that are up have changed, or one of them has begun to retire."""
+        """The instances that are up have changed."""
 
     def continues(self, sequence_id: int | str) -> bool:
+        """This and `has_sequences` only look, and are called without the lock."""
         return False
 
     def has_sequences(self, instance: InstanceRunner | None = None) -> bool:

@@ -1,6 +1,7 @@
 """A model's pending requests in the order of their priority, under Triton's queue policies."""
 
 import heapq
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import chain, count
@@ -40,6 +41,7 @@ class RequestQueue:
         self._default = _Level(config.default_queue_policy)
         self._levels = {n: _Level(policy) for n, policy in config.priority_queue_policy.items()}
         self._lanes: dict[int, OrderedDict[Job, None]] = {}
+        self._lane_order: list[int] = []
         # The heap holds tickets rather than jobs, so that a job that has left is not kept alive.
         self._deadlines: list[tuple[int, int]] = []
         self._tickets = count()
@@ -47,7 +49,7 @@ class RequestQueue:
         self._ticket_of: dict[Job, int] = {}
 
     def __iter__(self) -> Iterator[Job]:
-        return chain.from_iterable(self._lanes.values())
+        return chain.from_iterable(map(self._lanes.__getitem__, self._lane_order))
 
     def add(self, job: Job, now: int) -> None:
         number = job.priority if 0 < job.priority <= self._level_count else self._default_level
@@ -68,14 +70,17 @@ class RequestQueue:
                 self._set_deadline(job, now + 1000 * timeout_us)
 
     def remove(self, job: Job) -> None:
-        del self._lanes[job.lane][job]
+        jobs = self._lanes[job.lane]
+        del jobs[job]
+        # Clients choose the levels, so empty lanes must not pile up. The last is kept for reuse.
+        if not jobs and len(self._lanes) > 1:
+            del self._lanes[job.lane], self._lane_order[bisect_left(self._lane_order, job.lane)]
         self.rows -= job.rows
         if self._ticket_of and job in self._ticket_of:
             del self._job_of[self._ticket_of.pop(job)]
 
     def overtook(self, job: Job) -> bool:
-        lanes = self._lanes
-        return len(lanes) > 1 and any(jobs for lane, jobs in lanes.items() if lane > job.lane)
+        return job.lane < self._lane_order[-1]
 
     def next_deadline(self) -> int:
         deadlines = self._deadlines
@@ -103,9 +108,8 @@ class RequestQueue:
 
     def _enter(self, job: Job, lane: int) -> None:
         if lane not in self._lanes:
-            # Clients choose the levels, so empty lanes must not pile up.
-            in_use = {number: jobs for number, jobs in self._lanes.items() if jobs}
-            self._lanes = dict(sorted({**in_use, lane: OrderedDict()}.items()))
+            self._lanes[lane] = OrderedDict()
+            insort(self._lane_order, lane)
         job.lane = lane
         self._lanes[lane][job] = None
         self.rows += job.rows

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Sequence
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from tritoncore.errors import Code, ServingError
+from tritoncore.messages import InferRequest, OnResponse, Window
 from tritoncore.metrics import Metrics
 from tritoncore.metrics.tracing import Tracer
 from tritoncore.scheduling.alarms import Alarms
 from tritoncore.scheduling.cache import ResponseCache
+from tritoncore.scheduling.job import Job
 from tritoncore.scheduling.mailbox import Mailbox
 from tritoncore.scheduling.rate_limiter import RateLimiter
+from tritoncore.scheduling.waiting import WaitingCall
 from tritoncore.settings import Settings
 
 if TYPE_CHECKING:
@@ -24,9 +27,21 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+class Models(Protocol):
+    """The repository's look-ups. `namespace` is the caller's."""
+
+    def find(self, name: str, version: str, namespace: str | None) -> ServedModel: ...
+
+    def find_sequence(
+        self, name: str, version: str, namespace: str | None, sequence_id: int | str
+    ) -> ServedModel | None: ...
+
+    def load_on_demand(self, name: str) -> Awaitable[None] | None: ...
+
+
 class Runtime:
-    find: Callable[[str, str, str | None], ServedModel]
-    """The repository's look-up, by name, version and caller's namespace. The engine sets it."""
+    models: Models
+    """The engine sets it."""
 
     def __init__(self, settings: Settings, metrics: Metrics, tracer: Tracer) -> None:
         self.settings = settings
@@ -41,7 +56,7 @@ class Runtime:
         self.lock = Lock()
         self.limiter = RateLimiter(settings.rate_limit_resource)
         self.limited: list[Dispatcher] = []
-        self.draining: list[ServedModel] = []
+        self.waiting: set[WaitingCall] = set()
         self.held_bytes = 0
         self.fatal_reason = ""
         metrics.watch("tritoncore_held_bytes", "Bytes of requests held", lambda: self.held_bytes)
@@ -65,16 +80,21 @@ class Runtime:
         logger.error("The server is no longer live and must be restarted: %s", reason)
         self.fatal_reason = reason
 
-    def route(
-        self, name: str, version: str, sequence_id: int | str, namespace: str | None
-    ) -> ServedModel:
-        """`sequence_id` names a sequence to continue; it stays with the copy that began it."""
-        if sequence_id:
-            for model in self.draining:
-                if (
-                    model.name == name
-                    and version in ("", model.version)
-                    and model.continues(sequence_id)
-                ):
-                    return model
-        return self.find(name, version, namespace)
+    def accept_when_loaded(
+        self,
+        request: InferRequest,
+        on_response: OnResponse,
+        window: Window | None,
+        parents: Sequence[Job],
+        namespace: str | None,
+    ) -> WaitingCall | None:
+        """For a request whose model was not found. None if it is not on its way either."""
+        loading = self.models.load_on_demand(request.model_name)
+        if loading is None:
+            return None
+
+        def accept() -> Job:
+            model = self.models.find(request.model_name, request.model_version, namespace)
+            return model.accept(request, on_response, window, parents)
+
+        return WaitingCall(self, loading, accept, request, on_response, parents)

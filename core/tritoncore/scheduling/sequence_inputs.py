@@ -83,7 +83,8 @@ class SequenceInputs:
         if dtype is None:
             return
         if isinstance(sequence_id, str):
-            fits = dtype.hasobject
+            # Half a surrogate pair, which JSON can spell, has no UTF-8.
+            fits = dtype.hasobject and sequence_id.encode(errors="ignore").decode() == sequence_id
         else:
             fits = not dtype.hasobject and 0 <= sequence_id <= np.iinfo(dtype).max
         if not fits:

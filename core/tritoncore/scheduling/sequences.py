@@ -78,7 +78,8 @@ class SequenceBatcher(Policy):
         return (job for sequence in self._sequences.values() for job in sequence.jobs)
 
     def continues(self, sequence_id: int | str) -> bool:
-        return sequence_id in self._sequences and self._sequences[sequence_id].accepting
+        sequence = self._sequences.get(sequence_id)
+        return sequence is not None and sequence.accepting
 
     def has_sequences(self, instance: InstanceRunner | None = None) -> bool:
         return bool(self._sequences if instance is None else self._slots.get(instance))
@@ -225,6 +226,8 @@ class SequenceBatcher(Policy):
 
     def _offer(self, sequence: _Sequence) -> None:
         if sequence.instance is not None:
+            if sequence.jobs[0].sequence_start:
+                sequence.state = {}  # An earlier request may still write to the old one.
             self._inputs.prepare(sequence.jobs[0], sequence.state)
             self._ready[sequence.instance].add(sequence)
 

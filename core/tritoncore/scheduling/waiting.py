@@ -1,0 +1,76 @@
+"""A request that waits for its model: one that loads on demand, or whose old copy went first."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
+
+from tritoncore.errors import Code, ServingError
+from tritoncore.messages import InferRequest, InferResponse, OnResponse
+from tritoncore.scheduling.flow import Flow
+from tritoncore.scheduling.job import Job, detached, join
+
+if TYPE_CHECKING:
+    from tritoncore.scheduling.runtime import Runtime
+
+
+class WaitingCall:
+    """For the loop only. Once the model is there, it stands for the job that `accept` gives."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        loading: Awaitable[None],
+        accept: Callable[[], Job],
+        request: InferRequest,
+        on_response: OnResponse,
+        parents: Sequence[Job],
+    ) -> None:
+        if parents:
+            runtime.held_bytes += request.nbytes
+        else:
+            runtime.hold_bytes(request.nbytes)
+        self.parents = parents
+        self._job: Job | None = None
+        self._error = ServingError("the request was cancelled", Code.CANCELLED)
+        self._cancelled = False
+        families = join(self)
+        runtime.waiting.add(self)
+
+        def go_on(loaded: asyncio.Future[None]) -> None:
+            runtime.held_bytes -= request.nbytes
+            runtime.waiting.remove(self)
+            for family in families:
+                family.discard(self)
+            if not (self._cancelled or loaded.cancelled()):
+                try:
+                    loaded.result()
+                    self._job = accept()
+                    return
+                except Exception as raised:
+                    self._error = detached(raised)
+            name, version = request.model_name, request.model_version
+            on_response(InferResponse(name, version, request.id, {}, None, self._error))
+
+        # Others may be waiting for the same load, so cancelling must not reach it.
+        self._loaded = asyncio.shield(loading)
+        self._loaded.add_done_callback(go_on)
+
+    @property
+    def flow(self) -> Flow | None:
+        return self._job.flow if self._job else None
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._loaded.cancel()
+        if self._job:
+            self._job.cancel()
+
+    def abandon(self, error: ServingError) -> None:
+        self._error = error
+        self.cancel()
+
+    def mark_read(self) -> None:
+        if self._job:
+            self._job.mark_read()
