@@ -230,3 +230,27 @@ def test_compute_time_is_the_sum_of_the_steps_without_their_waits(rig):
         for name in ("whole", "a", "b")
     )
     assert whole == a + b > 0
+
+
+@pytest.mark.parametrize("later", [[], [DECOUPLED]])
+def test_a_response_that_lacks_a_tensor_skips_its_steps_and_keeps_its_place(rig, later):
+    sent = [{"SIDE": 1}] * 5 + [{"OUT": 2}, {"SIDE": 3}, {"OUT": 4, "SIDE": 4}]
+
+    def source(requests):
+        for each in sent:
+            requests[0].send({name: row(value) for name, value in each.items()})
+        requests[0].respond()
+
+    both = *TENSORS, gives("SIDE", "INT32", [-1])
+    rig.model("source", DECOUPLED, tensors=both, run=source)
+    rig.model("later", *later)
+    rig.ensemble(
+        "whole",
+        step("later", {"IN": "x"}, {"OUT": "OUT"}),
+        step("source", {"IN": "IN"}, {"OUT": "x", "SIDE": "SIDE"}),
+        tensors=both,
+    )
+    rig.start(stream_window=Window(2))
+    responses = rig.server.stream("whole", {"IN": row(0)})
+    assert [{n: t.item() for n, t in each.outputs.items()} for each in responses] == sent
+    assert rig.started("later") == [2, 4]

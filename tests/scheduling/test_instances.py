@@ -12,6 +12,7 @@ from tests.support.waiting import TIMEOUT, wait_until
 from tritoncore import Code, ServingError
 from tritoncore.backend import InferRequest
 from tritoncore.scheduling import alarms
+from tritoncore.scheduling.batcher import DynamicBatcher
 
 STAGED = "tritoncore_staged_batches"
 
@@ -243,3 +244,14 @@ def test_requests_that_shutdown_gives_up_on_may_be_retried(rig):
     readers = rig.occupy("m"), rig.send("m", 1)
     rig.server.__exit__()
     assert [reader.error().code for reader in readers] == [Code.UNAVAILABLE] * 2
+
+
+@pytest.mark.parametrize("method", ["settle", "finish"])
+def test_a_fault_in_a_scheduler_fails_liveness(rig, monkeypatch, method):
+    rig.model("m")
+    rig.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(DynamicBatcher, method, lambda *_: 1 / 0)
+        assert rig.send("m", 1).values() == [1]
+        wait_until(lambda: not rig.on_loop(lambda engine: engine.live))
+        wait_until(lambda: rig.metric("nv_inference_exec_count", "m") == 1)

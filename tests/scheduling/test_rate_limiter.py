@@ -149,3 +149,17 @@ def test_an_execution_that_outlives_its_model_passes_its_resources_on(rig):
     assert abandoned.error().code is Code.UNAVAILABLE
     rig.open_all()
     assert waiting.values() == [1]
+
+
+def test_priority_shares_out_the_work_even_without_resources(rig):
+    groups = [instances(1, f'name: "p{n}" rate_limiter {{ priority: {n} }}') for n in (1, 3)]
+    rig.model("m", *groups)
+    rig.start(rate_limit="execution_count")
+    turns = Counter()
+    for number in range(20):
+        reader = rig.send("m", number)
+        reader.values()
+        instance = reader.call.execution.instance
+        wait_until(lambda instance=instance: not instance.executions)
+        turns[instance.group.name] += 1
+    assert turns == {"p1": 15, "p3": 5}

@@ -32,8 +32,8 @@ class Entry:
         self.lock = asyncio.Lock()
         self.operations: set[asyncio.Task[None]] = set()
         """The loads and unloads that hold the lock or wait for it."""
-        self.awaited: list[str] = []
-        """The models whose loads or unloads its own load is waiting for."""
+        self.awaited: list[Entry | str] = []
+        """The models whose locks its own load waits for. A name may lack an entry."""
         self.swapping = False
         """The old copy has gone first, so requests should wait for the new one."""
         self.attempted: Fingerprint | None = None
@@ -157,20 +157,22 @@ class Catalog:
         return entries[namespace]
 
     @contextmanager
-    def waiting(self, entry: Entry, names: list[str]) -> Iterator[None]:
+    def waiting(self, entry: Entry, others: Sequence[Entry | str]) -> Iterator[None]:
         """For a load that needs other models' locks. Raises if their holders wait for it."""
 
-        def entries(names: list[str]) -> list[Entry]:
-            return [other for name in names for other in self.named(name)]
+        def entries(given: Sequence[Entry | str]) -> list[Entry]:
+            return [
+                e for each in given for e in (self.named(each) if isinstance(each, str) else [each])
+            ]
 
-        if cycle := entry.cycle_through(entries(names), lambda other: entries(other.awaited)):
+        if cycle := entry.cycle_through(entries(others), lambda other: entries(other.awaited)):
             raise invalid(f"model '{entry.name}' would wait for its own load to end: {cycle}")
-        entry.awaited += names
+        entry.awaited += others
         try:
             yield
         finally:
-            for name in names:
-                entry.awaited.remove(name)
+            for other in others:
+                entry.awaited.remove(other)
 
     def find(self, name: str, version: str = "", namespace: str | None = None) -> ServedModel:
         """On the path of every request. `namespace` is the caller's, which is tried first."""

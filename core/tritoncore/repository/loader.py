@@ -186,7 +186,7 @@ class Loader:
         if cycle := entry.cycle_through(steps, lambda step: step.steps):
             raise invalid(f"it contains itself: {cycle}")
         entry.steps = steps
-        with self._catalog.waiting(entry, [step.name for step in steps]):
+        with self._catalog.waiting(entry, steps):
             await asyncio.gather(
                 *(self._load_step(each, how) for each in steps), return_exceptions=True
             )

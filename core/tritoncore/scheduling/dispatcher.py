@@ -8,6 +8,7 @@ for the loop.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import TYPE_CHECKING
@@ -18,13 +19,15 @@ from tritoncore.scheduling import options
 from tritoncore.scheduling.alarms import NEVER
 from tritoncore.scheduling.instance import Execution, InstanceRunner
 from tritoncore.scheduling.job import Job
-from tritoncore.scheduling.nesting import ancestors
+from tritoncore.scheduling.nesting import descendants
 from tritoncore.scheduling.ordering import ResponseOrder
 from tritoncore.scheduling.policy import Drop, Policy
 from tritoncore.scheduling.rate_limiter import Claim
 
 if TYPE_CHECKING:
     from tritoncore.scheduling.model import ServedModel
+
+logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
@@ -84,8 +87,16 @@ class Dispatcher:
     def match(self) -> None:
         """Runs a round, on the loop."""
         self._round_is_due = False
-        with self._lock:
-            self._match(monotonic_ns())
+        try:
+            with self._lock:
+                self._match(monotonic_ns())
+        except Exception:
+            self.report_fault()
+
+    def report_fault(self) -> None:
+        """After an exception in mid-round, requests and resources are unaccounted for."""
+        logger.exception("The scheduler of model '%s' failed", self._name)
+        self._runtime.report_fatal(f"the scheduler of model '{self._name}' failed")
 
     def finish(self, execution: Execution, jobs: list[Job]) -> None:
         """`execute` has returned. Called on the thread that ran it."""
@@ -128,7 +139,7 @@ class Dispatcher:
                 claim = Claim.of(instance.group.rate_limiter, instance.device_id or 0)
                 runtime.limiter.register(claim, instance.name)
                 instance.claim = claim
-                if claim.needs and not self._limited:
+                if (claim.needs or claim.priority > 1) and not self._limited:
                     self._limited = True
                     runtime.limited.append(self)
             self.instances.append(instance)
@@ -202,7 +213,9 @@ class Dispatcher:
         offers: dict[Claim, tuple[Dispatcher, InstanceRunner, list[Job]]] = {}
 
         def is_nested(claim: Claim) -> bool:
-            return any(job.parents and ancestors(job.parents) for job in offers[claim][0].policy)
+            holders = [e for rival in rivals for each in rival.instances for e in each.executions]
+            scheduler = offers[claim][0]
+            return any(j.pending and j.model.scheduler is scheduler for j in descendants(holders))
 
         while True:
             offers = {

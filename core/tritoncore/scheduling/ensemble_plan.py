@@ -107,8 +107,7 @@ class Plan:
         while more := [
             index
             for index, step in enumerate(configured)
-            if index not in chosen
-            and (not step.output_map or not needed.isdisjoint(step.output_map.values()))
+            if index not in chosen and not needed.isdisjoint(step.output_map.values())
         ]:
             chosen.update(more)
             needed.update(name for index in more for name in configured[index].input_map.values())

@@ -1,7 +1,8 @@
 """One request through an ensemble that has a decoupled step.
 
 A tensor is either made once, and then serves every call of the steps that read it, or is a stream.
-A step with several streams among its inputs takes them pairwise, in order.
+A step with several streams among its inputs takes them pairwise, in order. A response that
+lacks a tensor leaves a gap in its stream, which skips the later steps but keeps its place.
 
 A decoupled step's response counts as read only when all that was made from it has been: each
 value carries a lease on the responses that it came from. So the client's pace reaches the first
@@ -51,11 +52,15 @@ class _Value(NamedTuple):
     """None for a tensor that is made once."""
 
 
+_Answer = tuple[dict[str, Tensor], Parameters | None]
+
+
 @dataclass(eq=False, slots=True)
 class _Call:
     lease: _Lease | None
     job: Job | WaitingCall | None = None
-    answer: InferResponse | None = None
+    answer: _Answer | None = None
+    """Kept until the earlier calls have ended, as several instances may answer out of order."""
 
     def note_read(self, final: bool) -> None:
         if self.job and not final:
@@ -94,9 +99,9 @@ class StreamingRun:
             self._publish(name, _Value(self._job.inputs.get(name)))
         self._advance()
 
-    def _publish(self, name: str, value: _Value, to_steps: bool = True) -> None:
+    def _publish(self, name: str, value: _Value) -> None:
         for node in self._nodes:
-            if name in node.ports and not node.exhausted and (to_steps or node.step is None):
+            if name in node.ports and not node.exhausted:
                 node.ports[name].append(value)
                 if value.lease:
                     value.lease.holders += 1
@@ -112,7 +117,7 @@ class StreamingRun:
             job.respond()
 
     def _advance_node(self, node: _Node) -> bool:
-        """Returns whether the node has just closed, which may exhaust others."""
+        """Returns whether it did something that other nodes may have been waiting for."""
         while not node.exhausted and all(node.ports.values()):
             self._fire(node)
         if any(not port and name in self._ended_tensors for name, port in node.ports.items()):
@@ -120,11 +125,17 @@ class StreamingRun:
             for port in node.ports.values():
                 _release_all(value.lease for value in port if value.lease)
                 port.clear()
-        if node.closed or node.calls or not node.exhausted or node.step is None:
+        if node.step is None:
             return False
-        node.closed = True
-        self._ended_tensors.update(node.step.outputs.values())
-        return True
+        changed = False
+        while node.calls and (answer := node.calls[0].answer):
+            call, changed = node.calls.popleft(), True
+            self._spread(node.step, answer, call.lease)
+            call.release()
+        if node.exhausted and not (node.calls or node.closed):
+            node.closed = changed = True
+            self._ended_tensors.update(node.step.outputs.values())
+        return changed
 
     def _fire(self, node: _Node) -> None:
         values = {
@@ -132,20 +143,26 @@ class StreamingRun:
         }
         leases = [value.lease for value in values.values() if value.lease]
         node.exhausted = not leases
+        is_gap = leases and all(value.tensor is None for value in values.values() if value.lease)
         tensors = {name: value.tensor for name, value in values.items()}
         if node.step:
             call = _Call(_Lease(partial(_release_all, leases)) if leases else None)
-            on_response = partial(self._on_response, node, node.step, call)
-            call.job = node.step.call(self._job, tensors, on_response, self._window)
+            if is_gap:
+                call.answer = {}, None
+            else:
+                on_response = partial(self._on_response, node, node.step, call)
+                call.job = node.step.call(self._job, tensors, on_response, self._window)
             node.calls.append(call)
-            return
-        outputs = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        parameters = {k: v for each in values.values() for k, v in (each.parameters or {}).items()}
-        self._job.send_nowait(
-            self._job.model.signature.mend_outputs(outputs),
-            parameters or None,
-            partial(_release_all, leases),
-        )
+        elif is_gap:
+            _release_all(leases)
+        else:
+            outputs = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+            parameters = {k: v for e in values.values() for k, v in (e.parameters or {}).items()}
+            self._job.send_nowait(
+                self._job.model.signature.mend_outputs(outputs),
+                parameters or None,
+                partial(_release_all, leases),
+            )
 
     def _on_response(self, node: _Node, step: Step, call: _Call, response: InferResponse) -> None:
         job = self._job
@@ -154,30 +171,22 @@ class StreamingRun:
         if response.error:
             job.fail_with_children(step.blame(job, response.error))
             return
+        answer = response.outputs, response.parameters
         if call.job and call.job.flow:
             if call.lease:
                 call.lease.holders += 1
             lease = _Lease(partial(call.note_read, response.final))
-            if not step.outputs.keys().isdisjoint(response.outputs):
-                self._spread(step, response, lease, streamed=True)
+            if response.outputs:
+                self._spread(step, answer, lease)
             lease.release()
             if response.final:
                 node.calls.remove(call)
                 call.release()
         else:
-            # With several instances, answers may come back out of order.
-            call.answer = response
-            while node.calls and (answer := node.calls[0].answer):
-                first = node.calls.popleft()
-                self._spread(step, answer, first.lease, streamed=False)
-                first.release()
+            call.answer = answer
         self._advance()
 
-    def _spread(
-        self, step: Step, response: InferResponse, lease: _Lease | None, streamed: bool
-    ) -> None:
+    def _spread(self, step: Step, answer: _Answer, lease: _Lease | None) -> None:
+        outputs, parameters = answer
         for name, target in step.outputs.items():
-            tensor = response.outputs.get(name)
-            # A streamed response that lacks a tensor does not call the steps that read it.
-            to_steps = tensor is not None or not streamed
-            self._publish(target, _Value(tensor, response.parameters, lease), to_steps)
+            self._publish(target, _Value(outputs.get(name), parameters, lease))

@@ -264,7 +264,10 @@ class InstanceRunner:
         began, start, end = execution.started_ns, batch.compute_start_ns, batch.compute_end_ns
         if not began <= start <= end <= now:
             start, end = began, now
-        self.dispatcher.finish(execution, jobs)
+        try:
+            self.dispatcher.finish(execution, jobs)
+        except Exception:
+            self.dispatcher.report_fault()
         record = (rows, start - began, end - start, now - end, self.gpu_uuid)
         model.mailbox.post(model.record_execution, record)
 

@@ -1,7 +1,7 @@
 """Refuses a nested request that could only wait for its own callers."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tritoncore.errors import ServingError
 from tritoncore.scheduling.instance import Execution, InstanceRunner
@@ -9,7 +9,7 @@ from tritoncore.scheduling.job import Job
 from tritoncore.scheduling.rate_limiter import RateLimiter, Resource
 
 
-def ancestors(parents: Sequence[Job]) -> set[Execution]:
+def _ancestors(parents: Sequence[Job]) -> set[Execution]:
     """The executions, still running, on whose behalf a request with these parents is made."""
     found: set[Execution | None] = set()
     generation = set(parents)
@@ -19,10 +19,22 @@ def ancestors(parents: Sequence[Job]) -> set[Execution]:
     return {execution for execution in found if execution and execution.batch is not None}
 
 
+def descendants(executions: Iterable[Execution]) -> set[Job]:
+    """The open requests that are made on their behalf. Any thread may ask."""
+    found: set[Job] = set()
+    heads: set[Execution | Job] = set(executions)
+    while heads:
+        children = [child for head in heads for child in tuple(head.children or ())]
+        generation = {child for child in children if isinstance(child, Job)} - found
+        found |= generation
+        heads = {job.execution or job for job in generation}
+    return found
+
+
 def refuse_deadlock(
     model: str, instances: Sequence[InstanceRunner], parents: Sequence[Job], limiter: RateLimiter
 ) -> None:
-    holders = [execution.instance for execution in ancestors(parents)]
+    holders = [execution.instance for execution in _ancestors(parents)]
     if not holders or not instances:
         return
     lacking = "every instance of it"
