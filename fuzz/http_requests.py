@@ -32,6 +32,7 @@ with atheris.instrument_imports(include=["tritoncore_frontends", "tritoncore.ten
     from tritoncore_frontends.limits import Limits
 
 DEPTH = 20
+LAYOUTS: dict[bytes, Any] = {}
 INPUTS = [
     {"name": "a", "datatype": "BYTES", "shape": [-1, 1]},
     {"name": "b", "datatype": "BF16", "shape": [-1, 2, -1]},
@@ -50,10 +51,10 @@ def echo(request: InferRequest) -> InferResponse:
 
 def try_infer(data: bytes) -> None:
     text, _, binary = data.partition(b"|")
-    decoded = decode_json(text, DEPTH, Limits())
-    attach_binary(decoded, binary)
+    request, layout = decode_json(text, DEPTH, Limits(), LAYOUTS)
+    attach_binary(request, layout, binary)
     for form in (encoding.AS_BINARY, encoding.AS_JSON):
-        encoding.render(encoding.arrange(echo(decoded.request), {}, form)[0])
+        json.loads(bytes(encoding.encode(echo(request), {}, form)[1][0]))
 
 
 def try_altered_infer(data: bytes) -> None:

@@ -22,8 +22,11 @@ from tritoncore_frontends.parameters import apply_parameters, header_pattern
 INPUT = {"name": "X", "datatype": "INT8", "shape": [1], "data": [1]}
 
 
+KNOWN = {}
+
+
 def decode(document):
-    return decode_json(json.dumps(document).encode(), 100, Limits(3, 4))
+    return decode_json(json.dumps(document).encode(), 100, Limits(3, 4), KNOWN)
 
 
 @pytest.mark.parametrize("datatype", sorted(DTYPES.keys() - {"BYTES", "BOOL"}))
@@ -74,7 +77,7 @@ def test_any_nesting_counts_in_order():
 
 
 def test_scalar_may_be_a_bare_value():
-    scalar = decode({"inputs": [INPUT | {"shape": [], "data": 7}]}).request.inputs["X"]
+    scalar = decode({"inputs": [INPUT | {"shape": [], "data": 7}]})[0].inputs["X"]
     assert (scalar.shape, scalar.item()) == ((), 7)
 
 
@@ -125,12 +128,12 @@ def test_binary_data_is_accounted_for_to_the_byte():
     entry = {"name": "X", "datatype": "INT8", "shape": [2], "parameters": {"binary_data_size": 2}}
     for binary, message in ((b"a", "'X' declares 2 bytes"), (b"abc", "1 bytes that no input")):
         with pytest.raises(ServingError, match=message):
-            attach_binary(decode({"inputs": [entry]}), binary)
+            attach_binary(*decode({"inputs": [entry]}), binary)
 
 
 def test_raw_request_fills_one_variable_dimension():
     spec = {"name": "X", "datatype": "INT16", "shape": [-1, -1, 2]}
-    assert decode_raw(bytes(12), [spec], True).request.inputs["X"].shape == (1, 3, 2)
+    assert decode_raw(bytes(12), [spec], True)[0].inputs["X"].shape == (1, 3, 2)
     with pytest.raises(ServingError, match="more than one variable"):
         decode_raw(bytes(12), [spec], False)
     with pytest.raises(ServingError, match="has 13 bytes"):
@@ -199,3 +202,20 @@ def test_compression_round_trip(size):
 )
 def test_choice_of_encoding(offer, choice):
     assert choose_encoding(offer) == choice
+
+
+def test_a_remembered_layout_lends_nothing_else_to_the_next_request():
+    def request(value, **fields):
+        return decode({"inputs": [INPUT | {"shape": [1], "data": [value]}], **fields})[0]
+
+    first, second = request(1, id="a", parameters={"p": 1}), request(2, parameters={"p": 1})
+    first.parameters["p"] = 9
+    assert (second.id, second.inputs["X"].tolist(), second.parameters) == ("", [2], {"p": 1})
+    assert type(request(1, parameters={"p": 1.0}).parameters["p"]) is float
+    assert request(1, parameters={"p": float("inf")}).parameters == {"p": float("inf")}
+    with pytest.raises(ServingError, match="parameter 'p'"):
+        request(1, parameters={"p": None})
+    # A client may send the very text under which a layout is remembered.
+    for text in [text for text, layout in KNOWN.items() if layout.listed_inputs][-1:]:
+        with pytest.raises(ServingError, match="'data' of input 'X'"):
+            decode_json(text, 100, Limits(3, 4), KNOWN)

@@ -18,7 +18,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tritoncore.errors import ServingError, invalid
 from tritoncore_frontends.http.exchange import Exchange, HttpError
-from tritoncore_frontends.http.repeats import LastHead
+from tritoncore_frontends.http.last_head import LastHead
 from tritoncore_frontends.http.upload import Upload, content_length, too_large
 
 if TYPE_CHECKING:
@@ -210,17 +210,23 @@ class Connection(HttpToolsProtocol):
             self._chunks.clear()
             self._overhead = 0
         self._check_overhead(self._overhead)
+        if self._upload.missing and self.scheme == "http" and hasattr(os, "readv"):
+            self._upload.read_from(self.transport.get_extra_info("socket").fileno())
+            self._accept_if_whole(self._upload)
 
     def _read_past_parser(self, upload: Upload, data: bytes) -> bytes:
         """A body of known length needs no parsing, which would copy it. Returns what follows it."""
         missing = upload.missing
         upload.add(memoryview(data)[:missing])
+        self._accept_if_whole(upload)
+        return data[missing:]
+
+    def _accept_if_whole(self, upload: Upload) -> None:
         if not upload.missing:
             assert self._incoming is not None
             self._incoming.body = upload.body()
             self._accept(self._incoming)
             self._reset_parser()
-        return data[missing:]
 
     def _check_overhead(self, size: int) -> None:
         if size > self.site.max_header_size:
@@ -273,7 +279,8 @@ class Connection(HttpToolsProtocol):
     def finish(self, exchange: Exchange) -> None:
         """The whole of the current exchange's response is with the transport."""
         self.current = exchange.on_disconnect = None
-        exchange.release()
+        if exchange.held_bytes:
+            exchange.release()
         if exchange.refusal is not None:
             # Closing on a client that is still sending would reset it before it reads why.
             if not self.transport.is_closing() and self.transport.can_write_eof():

@@ -18,9 +18,9 @@ from tritoncore_frontends.http.compression import (
     decompress,
     is_compressed,
 )
+from tritoncore_frontends.http.decoding import Layout
 from tritoncore_frontends.http.exchange import Buffer, Exchange
 from tritoncore_frontends.http.offload import Offload
-from tritoncore_frontends.http.repeats import KnownLayouts
 from tritoncore_frontends.limits import Limits
 from tritoncore_frontends.parameters import forward_headers
 from tritoncore_frontends.shared_memory import SharedMemory
@@ -47,7 +47,7 @@ class Context:
         self.offload = Offload(options.http_thread_count)
         self.max_body_size: int = options.http_max_input_size
         self.max_json_depth: int = options.http_max_json_depth
-        self.layouts = KnownLayouts(self.max_json_depth, self.limits)
+        self.layouts: dict[bytes, Layout] = {}
         self._forwarded: re.Pattern[str] | None = options.http_header_forward_pattern
 
     async def plain_body(self, exchange: Exchange) -> Buffer:

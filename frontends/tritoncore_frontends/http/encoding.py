@@ -1,13 +1,17 @@
-"""From an `InferResponse` to the body of an infer response. Nothing here touches the engine."""
+"""From an `InferResponse` to the body of an infer response. Nothing here touches the engine.
 
-from collections.abc import Sequence
+The JSON around a tensor is written once for each name and shape, and then reused.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import orjson
 
 from tritoncore.messages import InferResponse
-from tritoncore.tensors import DATATYPES, on_host, to_raw
+from tritoncore.tensors import DATATYPES, Array, DType, on_host, to_raw
 from tritoncore_frontends.classification import classify
 from tritoncore_frontends.http.exchange import JSON_TYPE, Buffer
 from tritoncore_frontends.http.json_tensors import write_values
@@ -33,46 +37,68 @@ AS_JSON = OutputForm(binary=False)
 AS_BINARY = OutputForm(binary=True)
 
 
-def arrange(
-    response: InferResponse, forms: dict[str, OutputForm], default: OutputForm
-) -> tuple[dict[str, Any], list[Buffer]]:
-    """The response's document, whose "data" are still arrays, and the bytes that follow it."""
-    entries = []
-    blobs = []
+def place_outputs(response: InferResponse, forms: Mapping[str, OutputForm]) -> dict[str, bytes]:
+    """Writes outputs to shared memory, and gives their entries. The rest end up on the host."""
+    entries = {}
     for name, tensor in response.outputs.items():
-        form = forms.get(name, default)
+        form = forms.get(name, AS_JSON)
         if form.classes:
             tensor = classify(name, on_host(tensor), form.classes, form.labels, form.batched)
-        entry: dict[str, Any] = {
-            "name": name,
-            "datatype": DATATYPES[tensor.dtype],
-            "shape": tensor.shape,
-        }
-        if form.span is not None:
-            entry["parameters"] = form.span.write(name, tensor)
-        elif form.binary:
-            blob = to_raw(on_host(tensor))
-            blobs.append(blob)
-            entry["parameters"] = {"binary_data_size": len(blob)}
+        if form.span is None:
+            response.outputs[name] = on_host(tensor)
         else:
-            entry["data"] = on_host(tensor)
-        entries.append(entry)
+            parameters = orjson.dumps(form.span.write(name, tensor))
+            opening = _opening(name, tensor.dtype, tensor.shape)
+            entries[name] = b'%b"parameters":%b}' % (opening, parameters)
+    return entries
 
-    document: dict[str, Any] = {"id": response.id} if response.id else {}
-    document["model_name"] = response.model_name
-    document["model_version"] = response.model_version
+
+def json_entry(name: str, array: Array) -> bytes:
+    return b'%b"data":%b}' % (_opening(name, array.dtype, array.shape), write_values(name, array))
+
+
+def encode(
+    response: InferResponse,
+    forms: Mapping[str, OutputForm],
+    default: OutputForm,
+    ready: Mapping[str, bytes] | None = None,
+) -> tuple[bytes, list[Buffer]]:
+    """The content headers and the body. `ready` holds the entries that are written already."""
+    entries = []
+    parts: list[Buffer] = [b""]
+    outputs: dict[str, Any] = response.outputs
+    for name, array in outputs.items():
+        if ready and name in ready:
+            entries.append(ready[name])
+        elif forms.get(name, default).binary:
+            parts.append(raw := to_raw(array))
+            entries.append(_binary_entry(name, array.dtype, array.shape, len(raw)))
+        else:
+            entries.append(json_entry(name, array))
+    about = _about(response.model_name, response.model_version)
+    if response.id:
+        about = b'"id":%b,%b' % (orjson.dumps(response.id), about)
     if response.parameters:
-        document["parameters"] = response.parameters
-    document["outputs"] = entries
-    return document, blobs
+        about += b'"parameters":%b,' % orjson.dumps(response.parameters)
+    text = parts[0] = b'{%b"outputs":[%b]}' % (about, b",".join(entries))
+    return _BINARY_HEADERS % len(text) if len(parts) > 1 else JSON_TYPE, parts
 
 
-def render(document: dict[str, Any]) -> bytes:
-    for entry in document["outputs"]:
-        if "data" in entry:
-            entry["data"] = orjson.Fragment(write_values(entry["name"], entry["data"]))
-    return orjson.dumps(document)
+def _members(**values: object) -> bytes:
+    """Of a JSON object, each with a comma after it."""
+    return orjson.dumps(values)[1:-1] + b","
 
 
-def content_headers(text: bytes, blobs: list[Buffer]) -> bytes:
-    return _BINARY_HEADERS % len(text) if blobs else JSON_TYPE
+@lru_cache(4096)
+def _about(model_name: str, model_version: str) -> bytes:
+    return _members(model_name=model_name, model_version=model_version)
+
+
+@lru_cache(4096)
+def _opening(name: str, dtype: DType, shape: tuple[int, ...]) -> bytes:
+    return b"{" + _members(name=name, datatype=DATATYPES[dtype], shape=shape)
+
+
+@lru_cache(4096)
+def _binary_entry(name: str, dtype: DType, shape: tuple[int, ...], size: int) -> bytes:
+    return b'%b"parameters":{"binary_data_size":%d}}' % (_opening(name, dtype, shape), size)

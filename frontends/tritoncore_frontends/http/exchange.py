@@ -93,7 +93,8 @@ class Exchange:
 
     def drop_body(self) -> None:
         self.body = b""
-        self.release()
+        if self.held_bytes:
+            self.release()
 
     def release(self) -> None:
         if self.held_bytes:

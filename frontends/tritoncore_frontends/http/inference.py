@@ -6,10 +6,9 @@ What would hold up the loop takes the same steps in a task, with the slow ones s
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from tritoncore.errors import ServingError
-from tritoncore.messages import InferResponse
+from tritoncore.messages import InferRequest, InferResponse
+from tritoncore.tensors import on_host
 from tritoncore_frontends.classification import class_count
 from tritoncore_frontends.http.context import (
     LARGE_COPY_BYTES,
@@ -20,94 +19,87 @@ from tritoncore_frontends.http.context import (
 )
 from tritoncore_frontends.http.decoding import (
     Decoded,
+    Layout,
     attach_binary,
     decode_json,
     decode_raw,
     json_length_of,
 )
-from tritoncore_frontends.http.encoding import (
-    AS_BINARY,
-    AS_JSON,
-    OutputForm,
-    arrange,
-    content_headers,
-    render,
-)
-from tritoncore_frontends.http.exchange import Buffer, Exchange
+from tritoncore_frontends.http.encoding import OutputForm, encode, json_entry, place_outputs
+from tritoncore_frontends.http.exchange import Exchange
 from tritoncore_frontends.http.upload import JSON_LENGTH
-from tritoncore_frontends.parameters import switch
 from tritoncore_frontends.shared_memory import Span
 
-_PLAIN_PARAMETERS = frozenset({"binary_data"})
+# So few numbers are quick to encode in any form, even in as many outputs as a request may list.
+_FEW_VALUES = 64
 
 
 def infer(context: Context, exchange: Exchange) -> None:
     body, headers = exchange.body, exchange.headers
+    size = len(body)
     try:
-        decoded = None
+        json_size = 0
         if b"content-encoding" not in headers:
-            json_size = _json_size(exchange)
-            if 0 < json_size <= LARGE_JSON_BYTES:
-                decoded = context.layouts.decode(bytes(body[:json_size]))
-        if decoded is None or _is_slow_to_fill(context, decoded, len(body)):
+            json_size = json_length_of(headers.get(JSON_LENGTH), size)
+        if not 0 < json_size <= LARGE_JSON_BYTES:
+            exchange.connection.site.spawn(exchange, _infer_slowly(context, exchange, None))
+            return
+        request, layout = decoded = decode_json(
+            bytes(body[:json_size]), context.max_json_depth, context.limits, context.layouts
+        )
+        may_be_slow = size > LARGE_JSON_BYTES or layout.shared_inputs
+        if may_be_slow and _is_slow_to_fill(context, layout, size):
             exchange.connection.site.spawn(exchange, _infer_slowly(context, exchange, decoded))
             return
-        decoded.request.nbytes = len(body)
-        attach_binary(decoded, body[json_size:])
-        for name, datatype, shape, parameters in decoded.shared_inputs:
+        request.nbytes = size
+        attach_binary(request, layout, body[json_size:])
+        for name, datatype, shape, parameters in layout.shared_inputs:
             span = _input_span(context, name, parameters)
-            tensor = context.shared_memory.read(decoded.request, span, name, datatype, shape)
-            decoded.request.inputs[name] = tensor
-        reply = _Reply(context, exchange, decoded)
+            request.inputs[name] = context.shared_memory.read(request, span, name, datatype, shape)
+        reply = _Reply(context, exchange, request, layout)
     except ServingError:
         context.count_refusal(exchange)
         raise
-    reply.submit(decoded)
+    exchange.on_disconnect = context.engine.submit(request, reply.deliver).cancel
 
 
 async def _infer_slowly(context: Context, exchange: Exchange, decoded: Decoded | None) -> None:
     """For a request that is compressed, raw or large. Its JSON may have been decoded already."""
     try:
         body = memoryview(await context.plain_body(exchange))
-        json_size = _json_size(exchange)
+        json_size = json_length_of(exchange.headers.get(JSON_LENGTH), len(body))
         if json_size == 0 and JSON_LENGTH in exchange.headers:
             model = await context.model(exchange)
-            decoded = decode_raw(body, model.metadata()["inputs"], model.config.max_batch_size > 0)
+            batched = model.config.max_batch_size > 0
+            request, layout = decode_raw(body, model.metadata()["inputs"], batched)
         else:
-            decoded = decoded or await context.parse(decode_json, body[:json_size], context.limits)
-            await context.offload.in_thread(attach_binary, decoded, body[json_size:])
-        request = decoded.request
+            text = body[:json_size]
+            request, layout = decoded or await context.parse(decode_json, text, context.limits, {})
+            await context.offload.in_thread(attach_binary, request, layout, body[json_size:])
         request.nbytes = len(body)
-        for name, datatype, shape, parameters in decoded.shared_inputs:
+        for name, datatype, shape, parameters in layout.shared_inputs:
             span = _input_span(context, name, parameters)
             exchange.hold(span.byte_size)
             request.nbytes += span.byte_size
             request.inputs[name] = await context.offload.in_thread(span.read, name, datatype, shape)
-        reply = _Reply(context, exchange, decoded)
+        reply = _Reply(context, exchange, request, layout)
     except ServingError:
         context.count_refusal(exchange)
         raise
-    reply.submit(decoded)
+    exchange.on_disconnect = context.engine.submit(request, reply.deliver).cancel
 
 
-def _json_size(exchange: Exchange) -> int:
-    header = exchange.headers.get(JSON_LENGTH)
-    return len(exchange.body) if header is None else json_length_of(header, len(exchange.body))
-
-
-def _is_slow_to_fill(context: Context, decoded: Decoded, body_size: int) -> bool:
+def _is_slow_to_fill(context: Context, layout: Layout, body_size: int) -> bool:
     """Strings are unpacked one at a time, and tensors that are not aligned are copied."""
     if body_size > LARGE_JSON_BYTES:
         if body_size > LARGE_COPY_BYTES:
             return True
-        if any(datatype == "BYTES" for _, datatype, _, _ in decoded.binary_inputs):
+        if any(each.datatype == "BYTES" for each in layout.binary_inputs):
             return True
-    total = 0
-    for name, datatype, _, parameters in decoded.shared_inputs:
+    for name, datatype, _, parameters in layout.shared_inputs:
         span = _input_span(context, name, parameters)
-        total += span.byte_size
         limit = LARGE_JSON_BYTES if datatype == "BYTES" else LARGE_COPY_BYTES
-        if span.on_device or total > limit:
+        if span.on_device or span.byte_size > limit:
             return True
     return False
 
@@ -121,39 +113,39 @@ def _input_span(context: Context, name: str, parameters: dict[str, Any]) -> Span
 class _Reply:
     """Knows how the client wants its outputs, and waits for them."""
 
-    __slots__ = ("_context", "_default", "_exchange", "_forms", "_unlabelled", "_uses_gpu")
+    __slots__ = ("_context", "_exchange", "_forms", "_layout", "_unlabelled", "_uses_gpu")
 
-    def __init__(self, context: Context, exchange: Exchange, decoded: Decoded) -> None:
+    def __init__(
+        self, context: Context, exchange: Exchange, request: InferRequest, layout: Layout
+    ) -> None:
+        """Also readies the request, which from here on holds the body."""
         self._context = context
         self._exchange = exchange
-        self._default = AS_BINARY if decoded.binary_output else AS_JSON
-        self._forms: dict[str, OutputForm] = {}
+        self._layout = layout
+        self._forms = layout.forms
         self._unlabelled = self._uses_gpu = False
-        for name, parameters in decoded.output_parameters.items():
-            binary = switch("binary_data", parameters.get("binary_data", decoded.binary_output))
-            if _PLAIN_PARAMETERS.issuperset(parameters):
-                self._forms[name] = AS_BINARY if binary else AS_JSON
-                continue
+        context.address(request, exchange)
+        if layout.special_outputs:
+            self._add_special_forms(request)
+        exchange.drop_body()
+
+    def _add_special_forms(self, request: InferRequest) -> None:
+        self._forms = dict(self._forms)
+        for name, parameters in self._layout.special_outputs.items():
             classes = class_count(name, parameters)
-            span = context.shared_memory.span(name, parameters)
-            self._forms[name] = OutputForm(binary, span, classes)
+            span = self._context.shared_memory.span(name, parameters)
+            self._forms[name] = OutputForm(self._forms[name].binary, span, classes)
             self._unlabelled |= classes > 0
             self._uses_gpu |= span is not None and span.on_device
-
-    def submit(self, decoded: Decoded) -> None:
-        request, exchange = decoded.request, self._exchange
         request.device_outputs = self._uses_gpu
-        self._context.address(request, exchange)
         if self._unlabelled:
             # Now, since the model may be unloading by the time it answers. If it is not there,
             # the engine either refuses the request or loads the model for it.
             with suppress(ServingError):
                 self._find_labels(request.model_name, request.model_version)
-        exchange.drop_body()
-        exchange.on_disconnect = self._context.engine.submit(request, self.deliver).cancel
 
     def deliver(self, response: InferResponse) -> None:
-        exchange = self._exchange
+        exchange, layout = self._exchange, self._layout
         if exchange.connection.current is not exchange:
             return
         try:
@@ -162,32 +154,39 @@ class _Reply:
                 return
             if self._unlabelled:
                 self._find_labels(response.model_name, response.model_version)
-            if self._is_slow_to_encode(response):
-                exchange.connection.site.spawn(exchange, self._deliver_slowly(response))
-                return
-            document, blobs = arrange(response, self._forms, self._default)
-            self._send(render(document), blobs)
+            outputs: dict[str, Any] = response.outputs
+            for array in outputs.values():
+                if self._uses_gpu or array.size > _FEW_VALUES or array.dtype.hasobject:
+                    if self._is_slow_to_encode(outputs):
+                        exchange.connection.site.spawn(exchange, self._deliver_slowly(response))
+                        return
+                    break
+            placed = place_outputs(response, self._forms) if layout.special_outputs else None
+            headers, parts = encode(response, self._forms, layout.default_form, placed)
+            self._context.respond(exchange, headers, parts)
         except Exception as error:
             exchange.refuse(error)
 
     async def _deliver_slowly(self, response: InferResponse) -> None:
-        offload = self._context.offload
-        document, blobs = await offload.in_thread(arrange, response, self._forms, self._default)
-        arrays = [entry["data"] for entry in document["outputs"] if "data" in entry]
-        is_large = sum(map(json_weight, arrays)) > LARGE_JSON_VALUES
-        text = await offload.in_process(render, document) if is_large else render(document)
-        self._send(text, blobs)
+        offload, forms, default = self._context.offload, self._forms, self._layout.default_form
+        ready = await offload.in_thread(place_outputs, response, forms)
+        as_json = {
+            name: on_host(array)
+            for name, array in response.outputs.items()
+            if name not in ready and not forms.get(name, default).binary
+        }
+        if sum(map(json_weight, as_json.values())) > LARGE_JSON_VALUES:
+            for name, array in as_json.items():
+                ready[name] = await offload.in_process(json_entry, name, array)
+        headers, parts = await offload.in_thread(encode, response, forms, default, ready)
+        self._context.respond(self._exchange, headers, parts)
 
-    def _send(self, text: bytes, blobs: list[Buffer]) -> None:
-        self._context.respond(self._exchange, content_headers(text, blobs), [text, *blobs])
-
-    def _is_slow_to_encode(self, response: InferResponse) -> bool:
+    def _is_slow_to_encode(self, outputs: dict[str, Any]) -> bool:
         if self._uses_gpu:
             return True
         values = 0
-        for name, array in response.outputs.items():
-            assert isinstance(array, np.ndarray)
-            form = self._forms.get(name, self._default)
+        for name, array in outputs.items():
+            form = self._forms.get(name, self._layout.default_form)
             if array.dtype.hasobject:
                 values += json_weight(array)
             elif form.classes or not (form.binary or form.span):

@@ -1,5 +1,8 @@
 """A request body that takes more than one read to arrive."""
 
+import os
+from contextlib import suppress
+
 import numpy as np
 
 from tritoncore.errors import Code, ServingError
@@ -7,6 +10,7 @@ from tritoncore_frontends.http.exchange import Buffer, Exchange
 
 JSON_LENGTH = b"inference-header-content-length"
 _ALIGNMENT = 64
+_READ_BYTES = 2 << 20
 
 
 def too_large(limit: int, what: str = "the request body") -> ServingError:
@@ -47,6 +51,17 @@ class Upload:
             raise too_large(self._limit)
         else:
             buffer.extend(data)
+
+    def read_from(self, descriptor: int) -> None:
+        """Takes what has arrived of a body of known length straight from a non-blocking socket.
+
+        That saves the transport's two copies. An error or the end is left for it to find.
+        """
+        start = len(self._buffer) - self.missing
+        with suppress(OSError):
+            count = os.readv(descriptor, [self._buffer[start : start + _READ_BYTES]])
+            self._exchange.hold(count)
+            self.missing -= count
 
     def body(self) -> memoryview:
         return memoryview(self._buffer)
