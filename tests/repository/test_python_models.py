@@ -19,6 +19,12 @@ class TritonPythonModel:
         value = pb_utils.get_input_tensor_by_name(requests[0], "IN").as_numpy()
         return [pb_utils.InferenceResponse([pb_utils.Tensor("OUT", value + {amount})])]
 """
+CALL = (
+    "import numpy; given = [pb_utils.Tensor('IN', numpy.zeros(1, 'i4'))]; "
+    "answer = pb_utils.InferenceRequest(model_name='{}', inputs=given, "
+    "requested_output_names=['OUT']).exec(); "
+    "assert not answer.has_error(), answer.error().message()"
+)
 
 
 def script(amount, initialize="pass", execute="pass"):
@@ -40,12 +46,15 @@ def server(launch_for_module, tmp_path_factory):
         "hen": script(0, initialize="pb_utils.load_model('egg')"),
         "egg": script(0, initialize="pb_utils.load_model('hen')"),
         "part": script(0, initialize="pb_utils.load_model('whole')"),
+        "asker": script(4, initialize=CALL.format("called")),
+        "called": script(0),
+        "echoing": script(0, initialize=CALL.format("echoing")),
         "quitter": script(3, execute="pb_utils.unload_model('quitter')"),
     }
     for name, text in scripts.items():
         write_model(models, name, 'backend: "python"', *TENSORS, files={"model.py": text})
     pipeline(models, "whole", "part")
-    flags = "--model-control-mode=explicit", "--model-load-thread-count=1"
+    flags = "--model-control-mode=explicit", "--model-load-thread-count=1", "--load-on-demand=true"
     return launch_for_module(models, *flags, f"--backend-directory={backends}")
 
 
@@ -78,6 +87,7 @@ def test_model_unloads_itself_from_execute(server):
     ("name", "cycle"),
     [
         ("vain", "vain -> vain"),
+        ("echoing", "echoing -> echoing"),
         ("shy", "shy -> shy"),
         ("hen", "egg -> hen -> egg"),
         ("part", "whole -> part -> whole"),
@@ -86,3 +96,7 @@ def test_model_unloads_itself_from_execute(server):
 )
 def test_a_load_that_would_wait_for_itself_fails(server, name, cycle):
     assert cycle in server.request("POST", f"/v2/repository/models/{name}/load").json()["error"]
+
+
+def test_model_calls_one_that_loads_on_demand_from_initialize(server):
+    assert load_and_infer(server, "asker") == 4

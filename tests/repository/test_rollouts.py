@@ -316,3 +316,18 @@ def test_shutdown_ends_a_request_whose_model_does_not_come(serve, models):
     server.stop()
     gate.set()
     assert waiting.exception(0).code is Code.UNAVAILABLE
+
+
+def test_loads_on_demand_keep_to_the_thread_count(serve, models):
+    for name in "ab":
+        adder(models, name, 1)
+    server = serve(load_on_demand=True, model_load_thread_count=1)
+    gate = server.backend.hold("load a+1")
+    first = server.send("a")
+    server.backend.wait_for("load a+1")
+    second = server.send("b")
+    wait_until(lambda: server.states("b") == {"1": "LOADING"})
+    with pytest.raises(TimeoutError):
+        second.result(0.2)
+    gate.set()
+    assert (first.result(TIMEOUT), second.result(TIMEOUT)) == (1, 1)

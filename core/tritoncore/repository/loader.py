@@ -66,7 +66,7 @@ class Loader:
         return self._operate(entry, self._unload(entry, with_steps))
 
     @contextmanager
-    def extra_slot(self) -> Iterator[None]:
+    def _extra_slot(self) -> Iterator[None]:
         """Lets one more load run, for as long as a running one may be waiting for another."""
         self._slots.release()
         try:
@@ -78,7 +78,7 @@ class Loader:
     def _waiting_for(self, copy: LoadedVersion, name: str) -> Iterator[None]:
         """Around a load or unload of `name` that the copy's own code asked for."""
         names = [name] if copy.is_initializing else []
-        with self._catalog.waiting(copy.entry, names), self.extra_slot():
+        with self._catalog.waiting(copy.entry, names), self._extra_slot():
             yield
 
     async def _take_slot_back(self) -> None:

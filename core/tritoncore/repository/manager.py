@@ -162,8 +162,8 @@ class Repository:
     async def _demand(self, name: str) -> None:
         await self._opened.wait()
         how = Load(override=None, on_demand=True)
-        # If this fails, the next `find` says why. The request may come from a model's warm-up.
-        with suppress(ServingError), self._loader.extra_slot():
+        # If this fails, the next `find` says why.
+        with suppress(ServingError):
             await finish_all([self._request(e, how) for e in await self._sources.locate(name)])
 
     def _request(self, entry: Entry, how: Load) -> asyncio.Future[None]:

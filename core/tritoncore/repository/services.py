@@ -1,10 +1,12 @@
 """The engine's services as one copy of a model sees them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
-from tritoncore.backend import Services
+from tritoncore.backend import Request, Services
+from tritoncore.messages import Call, InferRequest, OnResponse, Window
+from tritoncore.scheduling.waiting import WaitingCall
 
 WaitingFor: TypeAlias = Callable[[str], AbstractContextManager[None]]
 
@@ -18,6 +20,19 @@ class ModelServices:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._services, name)
+
+    def submit(
+        self,
+        request: InferRequest,
+        on_response: OnResponse,
+        *,
+        window: Window | None = None,
+        parents: Sequence[Request] = (),
+    ) -> Call:
+        call = self._services.submit(request, on_response, window=window, parents=parents)
+        if isinstance(call, WaitingCall):
+            call.wait_inside(self._waiting_for(request.model_name))
+        return call
 
     async def load_model(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
 from tritoncore.errors import Code, ServingError
@@ -35,12 +36,14 @@ class WaitingCall:
         self._job: Job | None = None
         self._error = ServingError("the request was cancelled", Code.CANCELLED)
         self._cancelled = False
+        self._waiting = ExitStack()
         families = join(self)
         runtime.waiting.add(self)
 
         def go_on(loaded: asyncio.Future[None]) -> None:
             runtime.held_bytes -= request.nbytes
             runtime.waiting.remove(self)
+            self._waiting.close()
             for family in families:
                 family.discard(self)
             if not (self._cancelled or loaded.cancelled()):
@@ -60,6 +63,13 @@ class WaitingCall:
     @property
     def flow(self) -> Flow | None:
         return self._job.flow if self._job else None
+
+    def wait_inside(self, context: AbstractContextManager[None]) -> None:
+        """Leaves the context when the wait ends. If it cannot be entered, the request fails."""
+        try:
+            self._waiting.enter_context(context)
+        except ServingError as error:
+            self.abandon(detached(error))
 
     def cancel(self) -> None:
         self._cancelled = True
