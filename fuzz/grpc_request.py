@@ -70,7 +70,7 @@ def outcome(decoder: decoding.RequestDecoder, wire: bytes) -> object:
         decoding.identify(wire)
         return status_of(error)[0]
     echo = InferResponse(request.model_name, "1", request.id, request.inputs, request.parameters)
-    pb.ModelStreamInferResponse.FromString(encode_stream_response(echo))
+    pb.ModelStreamInferResponse.FromString(bytes(encode_stream_response(echo)))
     tensors = [(name, x.dtype, x.shape, bytes(to_raw(x))) for name, x in request.inputs.items()]
     # Parameters are compared as text, because NaN differs from itself.
     parameters = sorted(map(repr, request.parameters.items()))

@@ -55,8 +55,10 @@ def test_random_tensors_survive_both_directions(decode, seed):
 
     parameters = {"b": True, "i": -3, "u": 2**63, "f": 0.5, "s": "é"}
     response = InferResponse("m", "2", id, tensors, parameters, final=bool(seed % 2))
-    plain = service_pb2.ModelInferResponse.FromString(encode_response(response))
-    streamed = service_pb2.ModelStreamInferResponse.FromString(encode_stream_response(response))
+    plain = service_pb2.ModelInferResponse.FromString(bytes(encode_response(response)))
+    streamed = service_pb2.ModelStreamInferResponse.FromString(
+        bytes(encode_stream_response(response))
+    )
     assert (plain.model_name, plain.model_version, plain.id) == ("m", "2", id)
     assert (outputs_of(plain), unwrap(plain.parameters)) == (as_lists(tensors), parameters)
     plain.parameters["triton_final_response"].bool_param = response.final

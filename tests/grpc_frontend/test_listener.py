@@ -15,8 +15,10 @@ import pytest
 from tests.grpc_frontend.served import Client, outputs_of, refused, request, unwrap, write_models
 from tests.support.waiting import TIMEOUT
 from tritoncore.errors import ServingError
-from tritoncore_frontends.grpc import add_arguments, listener, queue_transport
+from tritoncore_frontends.grpc import add_arguments, queue_transport
 from tritoncore_frontends.grpc.aio_transport import AioTransport
+from tritoncore_frontends.grpc.grpcio_transports import transport_type
+from tritoncore_frontends.grpc.tls import tls_context
 
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
 
@@ -71,7 +73,7 @@ def test_tls_mistakes_name_their_flag(identities):
         (["--grpc-use-ssl-mutual", f"--grpc-root-cert={key}"], "holds no certificate"),
     ):
         with pytest.raises(ServingError, match=naming):
-            listener._credentials(options_for(*sound, *flags))
+            tls_context(options_for(*sound, *flags))
 
 
 @pytest.fixture(scope="module")
@@ -193,16 +195,14 @@ def test_pool_size_below_one_is_refused(capsys):
     assert "from 1 to" in capsys.readouterr().err
 
 
-def test_installed_grpcio_gets_the_fast_transport():
-    assert listener._transport_type("auto") is queue_transport.QueueTransport
+def test_installed_grpcio_fits_the_queue_transport():
+    assert transport_type("queue") is queue_transport.QueueTransport
 
 
 def test_other_grpcio_falls_back_with_a_log_line(monkeypatch, caplog):
     monkeypatch.setattr(queue_transport, "cygrpc", SimpleNamespace())
-    assert listener._transport_type("auto") is AioTransport
+    assert transport_type("queue") is AioTransport
     assert "using the slower grpc.aio" in caplog.text
-    with pytest.raises(ServingError, match="does not fit"):
-        listener._transport_type("queue")
 
 
 def test_shutdown_answers_accepted_requests_and_waits_for_no_idle_client(launch_with):

@@ -20,7 +20,7 @@ def serve(engine: "Engine", options: argparse.Namespace) -> AbstractAsyncContext
     """Listens while the context is open, and yields the address; None if gRPC is turned off."""
     if not options.allow_grpc:
         return nullcontext()
-    # Importing grpcio takes time and memory that a server without gRPC need not spend.
+    # Loading the schema takes time and memory that a server without gRPC need not spend.
     from tritoncore_frontends.grpc.listener import listen
 
     return listen(engine, options)

@@ -1,4 +1,4 @@
-"""The fallback transport, on grpcio's public `grpc.aio`: a task for each call, and slower."""
+"""The transport on grpcio's public `grpc.aio`: a task for each call, and slower."""
 
 import asyncio
 import logging
@@ -12,6 +12,7 @@ from tritoncore.errors import ServingError
 from tritoncore_frontends.grpc.calls import (
     ChannelOptions,
     Metadata,
+    Outgoing,
     Router,
     Session,
     Streaming,
@@ -81,7 +82,7 @@ class AioTransport(grpc.GenericRpcHandler):
         except Exception as error:
             outcome = reportable(error)
         if isinstance(outcome, ServingError):
-            await context.abort(*status_of(outcome))
+            await context.abort(*_status(outcome))
         return outcome
 
     async def _stream(
@@ -100,7 +101,7 @@ class AioTransport(grpc.GenericRpcHandler):
         finally:
             self.sessions.discard(session)
         if error:
-            await context.abort(*status_of(error))
+            await context.abort(*_status(error))
 
     def _count(self, context: _Context) -> None:
         self._open_calls += 1
@@ -115,8 +116,13 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith("ExecuteBatchError raised in core")
 
 
+def _status(error: ServingError) -> tuple[grpc.StatusCode, str]:
+    status, details = status_of(error)
+    return grpc.StatusCode[status.name], details
+
+
 async def _refuse(error: ServingError, _: object, context: _Context) -> None:
-    await context.abort(*status_of(error))
+    await context.abort(*_status(error))
 
 
 class _UnaryCall:
@@ -125,13 +131,16 @@ class _UnaryCall:
         self.on_cancel: Callable[[], object] | None = None
         self.outcome: asyncio.Future[bytes | ServingError] = asyncio.Future()
 
-    def reply(self, message: bytes | ServingError) -> None:
-        self.on_cancel = None
-        if not self.outcome.done():
-            self.outcome.set_result(message)
+    def reply(self, message: Outgoing) -> None:
+        self._end(bytes(message))
 
     def fail(self, error: ServingError) -> None:
-        self.reply(error)
+        self._end(error)
+
+    def _end(self, outcome: bytes | ServingError) -> None:
+        self.on_cancel = None
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
 
 
 class _StreamCall:
@@ -146,8 +155,8 @@ class _StreamCall:
     def read(self) -> None:
         self._start(self._context.read(), self._on_message)
 
-    def write(self, message: bytes, more: bool = False) -> None:
-        self._start(self._context.write(message), lambda _: self.session.on_written())
+    def write(self, message: Outgoing, more: bool = False) -> None:
+        self._start(self._context.write(bytes(message)), lambda _: self.session.on_written())
 
     def finish(self, error: ServingError | None = None) -> None:
         if not self.outcome.done():

@@ -1,16 +1,16 @@
 """What a transport and the service's handlers know of each other.
 
-Handlers see messages as bytes, and everything here runs on the event loop. A transport never
-calls back from inside one of its own methods.
+Handlers see messages in their wire form, and everything here runs on the event loop. A transport
+never calls back from inside one of its own methods.
 """
 
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Protocol, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
-from grpc import StatusCode
 
 from tritoncore.errors import Code, ServingError, as_serving_error, invalid
 
@@ -21,6 +21,42 @@ ChannelOptions: TypeAlias = Sequence[tuple[str, int]]
 _M = TypeVar("_M", bound=Message)
 
 
+class Status(IntEnum):
+    """The gRPC status codes that this server sends."""
+
+    OK = 0
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+
+
+@dataclass(frozen=True, slots=True)
+class Scattered:
+    """A large message, left in pieces so that its tensors need not be copied to be sent."""
+
+    pieces: Sequence[bytes | memoryview]
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self.pieces)
+
+
+Incoming: TypeAlias = bytes | memoryview
+"""The handler's to keep. A view is read-only."""
+Outgoing: TypeAlias = bytes | Scattered
+
+
 class UnaryCall(Protocol):
     """A call with one request. Its handler ends it once, even after a cancellation."""
 
@@ -28,7 +64,7 @@ class UnaryCall(Protocol):
     on_cancel: Callable[[], object] | None
     """Set by the handler; called if the client leaves or its deadline passes."""
 
-    def reply(self, message: bytes) -> None: ...
+    def reply(self, message: Outgoing) -> None: ...
 
     def fail(self, error: ServingError) -> None: ...
 
@@ -41,7 +77,7 @@ class StreamCall(Protocol):
     def read(self) -> None:
         """Asks for the next message, which goes to the session's `on_message`."""
 
-    def write(self, message: bytes, more: bool = False) -> None:
+    def write(self, message: Outgoing, more: bool = False) -> None:
         """`on_written` follows. `more` promises another write, which may share the packet."""
 
     def finish(self, error: ServingError | None = None) -> None:
@@ -51,7 +87,7 @@ class StreamCall(Protocol):
 class Session(Protocol):
     """The service's side of one streaming call."""
 
-    def on_message(self, message: bytes | None) -> None:
+    def on_message(self, message: Incoming | None) -> None:
         """None means that the client has closed its side."""
 
     def on_written(self) -> None: ...
@@ -67,7 +103,7 @@ class Session(Protocol):
 class Unary:
     """A method whose handler ends the call, now or later, or else raises."""
 
-    handle: Callable[[UnaryCall, bytes], None]
+    handle: Callable[[UnaryCall, Incoming], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +120,7 @@ class Transport(Protocol):
     """A listening gRPC server."""
 
     port: int
-    """0 if it could not be opened."""
+    """Known once it has started."""
     sessions: set[Session]
     """Those of the streams that are open."""
 
@@ -99,16 +135,16 @@ class Transport(Protocol):
 
 
 _STATUS_CODES = {
-    Code.UNKNOWN: StatusCode.UNKNOWN,
-    Code.INTERNAL: StatusCode.INTERNAL,
-    Code.NOT_FOUND: StatusCode.NOT_FOUND,
-    Code.INVALID_ARGUMENT: StatusCode.INVALID_ARGUMENT,
-    Code.UNAVAILABLE: StatusCode.UNAVAILABLE,
-    Code.UNSUPPORTED: StatusCode.UNIMPLEMENTED,
-    Code.ALREADY_EXISTS: StatusCode.ALREADY_EXISTS,
-    Code.CANCELLED: StatusCode.CANCELLED,
-    Code.PERMISSION_DENIED: StatusCode.PERMISSION_DENIED,
-    Code.TOO_LARGE: StatusCode.RESOURCE_EXHAUSTED,
+    Code.UNKNOWN: Status.UNKNOWN,
+    Code.INTERNAL: Status.INTERNAL,
+    Code.NOT_FOUND: Status.NOT_FOUND,
+    Code.INVALID_ARGUMENT: Status.INVALID_ARGUMENT,
+    Code.UNAVAILABLE: Status.UNAVAILABLE,
+    Code.UNSUPPORTED: Status.UNIMPLEMENTED,
+    Code.ALREADY_EXISTS: Status.ALREADY_EXISTS,
+    Code.CANCELLED: Status.CANCELLED,
+    Code.PERMISSION_DENIED: Status.PERMISSION_DENIED,
+    Code.TOO_LARGE: Status.RESOURCE_EXHAUSTED,
 }
 # Details travel percent-encoded in a trailer, and clients refuse trailers over 8 KiB, losing
 # the status with them.
@@ -116,7 +152,7 @@ _MAX_DETAILS = 7000
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 
-def status_of(error: ServingError) -> tuple[StatusCode, str]:
+def status_of(error: ServingError) -> tuple[Status, str]:
     """The code and details to send. A long text keeps both ends: a traceback's cause is last."""
     text = error.message.encode(errors="backslashreplace")
     kept, keep = text, _MAX_DETAILS // 2
@@ -137,8 +173,8 @@ def shutting_down() -> ServingError:
     return ServingError("the server is shutting down", Code.UNAVAILABLE)
 
 
-def parse(message_type: type[_M], message: bytes) -> _M:
+def parse(message_type: type[_M], message: Incoming) -> _M:
     try:
-        return message_type.FromString(message)
+        return message_type.FromString(bytes(message))
     except DecodeError:
         raise invalid(f"the request is not a valid {message_type.DESCRIPTOR.name}") from None

@@ -16,7 +16,7 @@ from tritoncore.messages import InferRequest
 from tritoncore.tensors import DATATYPES, Array, DType, Tensor, dtype_of, element_count, from_raw
 from tritoncore_frontends.classification import class_count
 from tritoncore_frontends.grpc import inference_pb2 as pb
-from tritoncore_frontends.grpc.calls import parse
+from tritoncore_frontends.grpc.calls import Incoming, parse
 from tritoncore_frontends.grpc.wire import split_field
 from tritoncore_frontends.limits import Limits
 from tritoncore_frontends.parameters import apply_parameters
@@ -89,7 +89,7 @@ class _Layout:
         )
 
 
-def identify(wire: bytes) -> pb.ModelInferRequest:
+def identify(wire: Incoming) -> pb.ModelInferRequest:
     """The model and id that a refused request names, as far as it can be read."""
     try:
         return _parse_apart(wire)[0]
@@ -97,7 +97,7 @@ def identify(wire: bytes) -> pb.ModelInferRequest:
         return pb.ModelInferRequest()
 
 
-def _parse_apart(wire: bytes) -> tuple[pb.ModelInferRequest, Sequence[Raw]]:
+def _parse_apart(wire: Incoming) -> tuple[pb.ModelInferRequest, Sequence[Raw]]:
     """The message without its raw contents, and those. A large message's are views of `wire`."""
     if len(wire) >= _SLICE_FROM_BYTES and (split := split_field(wire, _RAW_INPUT_CONTENTS)):
         return parse(pb.ModelInferRequest, split[0]), split[1]
@@ -123,7 +123,7 @@ class RequestDecoder:
         self._shared_memory = shared_memory
         self._layouts: dict[bytes, _Layout] = {}
 
-    def decode(self, wire: bytes) -> tuple[InferRequest, Delivery | None]:
+    def decode(self, wire: Incoming) -> tuple[InferRequest, Delivery | None]:
         message, raw_contents = _parse_apart(wire)
         request_id, message.id = message.id, ""
         key = message.SerializeToString() if raw_contents else b""

@@ -1,7 +1,7 @@
 """Writes inference responses as wire bytes.
 
 All that surrounds a tensor is serialised once and cached, so a response is a single join of
-cached pieces and tensor data, and that join is the only copy of the data made here.
+cached pieces and tensor data. A large one is not even joined.
 """
 
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferResponse
 from tritoncore.tensors import DATATYPES, DType, Tensor, on_host, to_raw
 from tritoncore_frontends.grpc import inference_pb2 as pb
+from tritoncore_frontends.grpc.calls import Outgoing, Scattered
 from tritoncore_frontends.grpc.wire import field_prefix
 
 Parts: TypeAlias = list[bytes | memoryview]
@@ -19,22 +20,29 @@ Values: TypeAlias = Mapping[str, bool | int | float | str]
 
 _ID, _RAW_OUTPUT_CONTENTS = 3, 6
 _INFER_RESPONSE = 2
+_SCATTER_FROM_BYTES = 32 << 10
 _MAX_MESSAGE_BYTES = 2**31 - 1024
 
 
-def encode_response(response: InferResponse, placed: Mapping[str, Values] | None = None) -> bytes:
+def encode_response(
+    response: InferResponse, placed: Mapping[str, Values] | None = None
+) -> Outgoing:
     """A ModelInferResponse. `placed` has the parameters of the outputs in shared memory."""
-    parts, _ = _response_parts(response, placed)
-    return b"".join(parts)
+    parts, size = _response_parts(response, placed)
+    return b"".join(parts) if size < _SCATTER_FROM_BYTES else Scattered(parts, size)
 
 
 def encode_stream_response(
     response: InferResponse, placed: Mapping[str, Values] | None = None
-) -> bytes:
+) -> Outgoing:
     """A ModelStreamInferResponse, flagged as its request's last or not."""
     parts, size = _response_parts(response, placed)
     flag = _FINAL_FLAGS[response.final]
-    return b"".join([field_prefix(_INFER_RESPONSE, size + len(flag)), *parts, flag])
+    prefix = field_prefix(_INFER_RESPONSE, size + len(flag))
+    parts = [prefix, *parts, flag]
+    if size < _SCATTER_FROM_BYTES:
+        return b"".join(parts)
+    return Scattered(parts, len(prefix) + size + len(flag))
 
 
 def encode_stream_error(response: InferResponse, error: ServingError) -> bytes:

@@ -74,10 +74,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_switch(group, "--reuse-grpc-port", False, "Share the port with servers that also set this.")
     group.add_argument(
         "--grpc-transport",
-        choices=("auto", "queue", "aio"),
+        choices=("auto", "direct", "queue", "aio"),
         default="auto",
-        help="'queue' drives grpcio's completion queue through a private API, and is faster; "
-        "'aio' uses grpc.aio. 'auto' takes 'queue' if it fits the installed grpcio.",
+        help="'direct', which 'auto' picks, speaks HTTP/2 itself and is the fastest. 'queue' and "
+        "'aio' run on grpcio: through its private completion queue, or through grpc.aio.",
     )
     group.add_argument(
         "--grpc-header-forward-pattern",

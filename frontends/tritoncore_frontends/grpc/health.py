@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from tritoncore_frontends.grpc.calls import StreamCall, UnaryCall, parse, shutting_down
+from tritoncore_frontends.grpc.calls import Incoming, StreamCall, UnaryCall, parse, shutting_down
 from tritoncore_frontends.grpc.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ _STATUS = {
 }
 
 
-def check(engine: "Engine", call: UnaryCall, message: bytes) -> None:
+def check(engine: "Engine", call: UnaryCall, message: Incoming) -> None:
     parse(HealthCheckRequest, message)
     call.reply(_STATUS[engine.ready])
 
@@ -33,7 +33,7 @@ class Watch:
         self._stopping = False
         call.read()
 
-    def on_message(self, message: bytes | None) -> None:
+    def on_message(self, message: Incoming | None) -> None:
         if not self._stopping:
             self._look()
 

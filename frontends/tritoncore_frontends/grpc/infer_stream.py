@@ -17,7 +17,13 @@ from typing import TYPE_CHECKING
 
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import Call, InferResponse
-from tritoncore_frontends.grpc.calls import StreamCall, reportable, shutting_down
+from tritoncore_frontends.grpc.calls import (
+    Incoming,
+    Outgoing,
+    StreamCall,
+    reportable,
+    shutting_down,
+)
 from tritoncore_frontends.grpc.decoding import Delivery, identify
 from tritoncore_frontends.grpc.encoding import encode_stream_error, encode_stream_response
 from tritoncore_frontends.grpc.inference import Inference
@@ -37,12 +43,12 @@ class _Exchange:
     delivery: Delivery | None = None
     nbytes: int = 0
     in_order: bool = True
-    held: "_Outgoing | None" = None
+    held: "_Answer | None" = None
     """Its answer, while that waits for the answers to earlier requests."""
 
 
 # The message, its request, whether it is that request's last, and its error.
-_Outgoing = tuple[bytes, _Exchange, bool, ServingError | None]
+_Answer = tuple[Outgoing, _Exchange, bool, ServingError | None]
 
 
 class InferStream:
@@ -54,7 +60,7 @@ class InferStream:
         self._open: set[_Exchange] = set()
         self._order: deque[_Exchange] = deque()
         # While it is not empty, its head is being written or is about to be.
-        self._outbox: deque[_Outgoing] = deque()
+        self._outbox: deque[_Answer] = deque()
         self._open_request_bytes = 0
         self._unwritten_bytes = 0
         self._stall_timer: asyncio.TimerHandle | None = None
@@ -64,7 +70,7 @@ class InferStream:
         self._ended = False
         call.read()
 
-    def on_message(self, message: bytes | None) -> None:
+    def on_message(self, message: Incoming | None) -> None:
         self._reading = False
         if message is None:
             self._no_more_requests = True
@@ -94,7 +100,7 @@ class InferStream:
             self._no_more_requests, self._last_status = True, shutting_down()
         self._advance()
 
-    def _submit(self, wire: bytes) -> None:
+    def _submit(self, wire: Incoming) -> None:
         inference, exchange = self._inference, _Exchange()
         self._open.add(exchange)
         try:
@@ -161,15 +167,15 @@ class InferStream:
             self._release_in_order()
 
     def _release_in_order(self) -> None:
-        while self._order and (outgoing := self._order[0].held):
+        while self._order and (answer := self._order[0].held):
             self._order.popleft().held = None
-            self._queue(outgoing)
+            self._queue(answer)
 
-    def _queue(self, outgoing: _Outgoing) -> None:
+    def _queue(self, answer: _Answer) -> None:
         if not self._outbox:
             # Responses come in bursts. Waiting for the rest lets them share a packet.
             self._loop.call_soon(self._write)
-        self._outbox.append(outgoing)
+        self._outbox.append(answer)
 
     def _write(self) -> None:
         if self._ended:
@@ -197,7 +203,7 @@ class InferStream:
             self._reading = True
             self._call.read()
 
-    def _watch_for_stall(self, head: _Outgoing | None = None) -> None:
+    def _watch_for_stall(self, head: _Answer | None = None) -> None:
         """Ordinary models answer whether or not the client reads, so only time limits the pile."""
         self._stall_timer = None
         timeout = self._inference.engine.settings.stalled_reader_timeout_secs

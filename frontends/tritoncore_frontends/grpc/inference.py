@@ -10,7 +10,7 @@ from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, InferResponse
 from tritoncore.tensors import on_host
 from tritoncore_frontends.classification import classify
-from tritoncore_frontends.grpc.calls import Metadata, UnaryCall, reportable
+from tritoncore_frontends.grpc.calls import Incoming, Metadata, UnaryCall, reportable
 from tritoncore_frontends.grpc.decoding import Delivery, RequestDecoder, identify
 from tritoncore_frontends.grpc.encoding import Values, encode_response
 from tritoncore_frontends.limits import Limits
@@ -39,7 +39,7 @@ class Inference:
         self._forward_pattern = options.grpc_header_forward_pattern
         self._secret_headers = secret_headers
 
-    def model_infer(self, call: UnaryCall, wire: bytes) -> None:
+    def model_infer(self, call: UnaryCall, wire: Incoming) -> None:
         request, delivery = self.decode(wire, call.metadata)
         if delivery and not (delivery.classes or delivery.spans):
             delivery = None
@@ -64,7 +64,7 @@ class Inference:
         except Exception as error:
             call.fail(reportable(error))
 
-    def decode(self, wire: bytes, metadata: Metadata) -> tuple[InferRequest, Delivery | None]:
+    def decode(self, wire: Incoming, metadata: Metadata) -> tuple[InferRequest, Delivery | None]:
         """The request to submit. A refusal is counted here, as the engine never sees it."""
         try:
             request, delivery = self._decoder.decode(wire)

@@ -1,4 +1,4 @@
-"""The default transport: grpcio's completion queues, driven directly from the event loop.
+"""A transport on grpcio's completion queues, which it drives from the event loop.
 
 grpcio's C core does the I/O on its own threads and reports each finished operation as an event,
 whose tag is the method that handles it. The loop takes events without blocking for as long as
@@ -25,8 +25,10 @@ from tritoncore.errors import ServingError, invalid
 from tritoncore_frontends.grpc.calls import (
     ChannelOptions,
     Metadata,
+    Outgoing,
     Router,
     Session,
+    Status,
     Streaming,
     Unary,
     logger,
@@ -235,10 +237,10 @@ class _UnaryCall:
         except Exception as error:
             self.fail(reportable(error))
 
-    def reply(self, message: bytes) -> None:
+    def reply(self, message: Outgoing) -> None:
         operations = (
             cygrpc.SendInitialMetadataOperation(None, 0),
-            cygrpc.SendMessageOperation(message, 0),
+            cygrpc.SendMessageOperation(bytes(message), 0),
             cygrpc.SendStatusFromServerOperation(None, 0, b"", 0),
         )
         self._end(operations, len(message))
@@ -292,8 +294,8 @@ class _StreamCall:
     def read(self) -> None:
         self._call.start_server_batch((cygrpc.ReceiveMessageOperation(0),), self._on_message)
 
-    def write(self, message: bytes, more: bool = False) -> None:
-        operation = cygrpc.SendMessageOperation(message, cygrpc.WriteFlag.buffer_hint * more)
+    def write(self, message: Outgoing, more: bool = False) -> None:
+        operation = cygrpc.SendMessageOperation(bytes(message), cygrpc.WriteFlag.buffer_hint * more)
         if len(message) <= self._transport.max_bytes_on_loop:
             self._call.start_server_batch((operation,), self._on_written)
         else:
@@ -330,8 +332,8 @@ def _ignore(_: Any) -> None:
 
 
 def _status_operation(error: ServingError | None) -> Any:
-    code, details = status_of(error) if error else (grpc.StatusCode.OK, "")
-    return cygrpc.SendStatusFromServerOperation(None, code.value[0], details.encode(), 0)
+    code, details = status_of(error) if error else (Status.OK, "")
+    return cygrpc.SendStatusFromServerOperation(None, code.value, details.encode(), 0)
 
 
 def _new_server(options: ChannelOptions, queue: Any) -> Any:

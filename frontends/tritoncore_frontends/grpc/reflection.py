@@ -1,12 +1,11 @@
 """gRPC's reflection service, by which tools such as grpcurl learn the methods and messages."""
 
 from google.protobuf.descriptor import FileDescriptor
-from grpc import StatusCode
 
 from tritoncore.config.schema import POOL
 from tritoncore.errors import ServingError
 from tritoncore_frontends.grpc import health_pb2, inference_pb2, reflection_pb2
-from tritoncore_frontends.grpc.calls import StreamCall, parse, shutting_down
+from tritoncore_frontends.grpc.calls import Incoming, Status, StreamCall, parse, shutting_down
 from tritoncore_frontends.grpc.reflection_pb2 import (
     ServerReflectionRequest,
     ServerReflectionResponse,
@@ -28,7 +27,7 @@ class Reflection:
         self._stopping = False
         call.read()
 
-    def on_message(self, message: bytes | None) -> None:
+    def on_message(self, message: Incoming | None) -> None:
         if message is None:
             self._call.finish()
             return
@@ -75,7 +74,7 @@ def _answer(request: ServerReflectionRequest) -> ServerReflectionResponse:
             case _:
                 raise KeyError
     except KeyError:
-        response.error_response.error_code = StatusCode.NOT_FOUND.value[0]
+        response.error_response.error_code = Status.NOT_FOUND.value
         response.error_response.error_message = "the server has no such file, symbol or extension"
     return response
 

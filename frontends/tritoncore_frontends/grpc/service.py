@@ -13,6 +13,7 @@ from tritoncore_frontends.access import Access
 from tritoncore_frontends.grpc import health, reflection
 from tritoncore_frontends.grpc import inference_pb2 as pb
 from tritoncore_frontends.grpc.calls import (
+    Incoming,
     Metadata,
     Method,
     Streaming,
@@ -104,7 +105,7 @@ class Service:
         request_type: type[_Request],
         handler: Callable[[_Request], Message | Coroutine[Any, Any, Message]],
         call: UnaryCall,
-        message: bytes,
+        message: Incoming,
     ) -> None:
         response = handler(parse(request_type, message))
         if isinstance(response, Message):

@@ -21,7 +21,7 @@ def field_prefix(number: int, size: int) -> bytes:
     return bytes(prefix)
 
 
-def split_field(wire: bytes, number: int) -> tuple[bytes, list[memoryview]] | None:
+def split_field(wire: bytes | memoryview, number: int) -> tuple[bytes, list[memoryview]] | None:
     """The message without one repeated bytes field, and views of that field's values.
 
     None if the message is damaged or unusual, and so needs the library to judge it.
@@ -49,7 +49,7 @@ def split_field(wire: bytes, number: int) -> tuple[bytes, list[memoryview]] | No
     return None
 
 
-def _read_size(wire: bytes, position: int) -> tuple[int, int]:
+def _read_size(wire: bytes | memoryview, position: int) -> tuple[int, int]:
     size = 0
     for shift in range(0, 35, 7):
         byte = wire[position]

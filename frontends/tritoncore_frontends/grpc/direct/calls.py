@@ -1,0 +1,156 @@
+"""The service's `UnaryCall` and `StreamCall`, each on one stream."""
+
+from collections.abc import Callable
+
+from tritoncore.errors import ServingError, invalid
+from tritoncore_frontends.grpc.calls import (
+    Incoming,
+    Outgoing,
+    Session,
+    Status,
+    Streaming,
+    Unary,
+    reportable,
+    status_of,
+)
+from tritoncore_frontends.grpc.direct.frames import Reason
+from tritoncore_frontends.grpc.direct.messages import PREFIX
+from tritoncore_frontends.grpc.direct.stream import Stream
+
+# A reply that takes longer than this to leave counts toward --max-held-bytes.
+_FREE_WAIT_SECS = 1.0
+_read_prefix = PREFIX.unpack_from
+
+
+class UnaryCall(Stream):
+    on_cancel: Callable[[], object] | None = None
+
+    def on_data(self, data: memoryview, last: int) -> None:
+        size = len(data) - 5
+        if (
+            0 <= size <= self._connection.site.max_small_size
+            and self._assembler is None
+            and self._wanted
+            and _read_prefix(data) == (0, size)
+        ):
+            self.client_ended, self._wanted = last, False
+            self._deliver(data[5:].tobytes())
+        else:
+            super().on_data(data, last)
+
+    def _deliver(self, message: Incoming | None) -> None:
+        method: Unary = self._head.method  # type: ignore[assignment]
+        try:
+            if message is None:
+                raise invalid("the call ended without a request message")
+            method.handle(self, message)
+        except Exception as error:
+            self.fail(reportable(error))
+
+    def reply(self, message: Outgoing) -> None:
+        self.on_cancel = None
+        if not self.is_open:
+            return
+        connection = self._connection
+        sender = connection.sender
+        if (
+            type(message) is bytes
+            and self.client_ended
+            and not connection.site.compression_level
+            and sender.try_reply(self, message)
+        ):
+            self._close()
+            if sender.due:
+                return
+            if connection.calls:
+                sender.flush_soon()
+            else:
+                sender.flush()
+        else:
+            self._send_headers()
+            self._send(message)
+            if self.is_open:
+                loop = connection.site.loop
+                self._stall_timer = loop.call_later(_FREE_WAIT_SECS, self._watch_reader, -1)
+
+    def fail(self, error: ServingError) -> None:
+        self.on_cancel = None
+        self.end(*status_of(error))
+
+    def on_sent(self) -> None:
+        self.end(Status.OK)
+
+    def _watch_reader(self, unsent_before: int) -> None:
+        site = self._connection.site
+        if self.unsent and self.unsent == unsent_before and site.write_timeout:
+            self.reset(Reason.CANCEL)
+            return
+        try:
+            self._hold(self.unsent)
+        except ServingError:
+            self.reset(Reason.ENHANCE_YOUR_CALM)
+            return
+        wait = (self.unsent and site.write_timeout) or _FREE_WAIT_SECS
+        self._stall_timer = site.loop.call_later(wait, self._watch_reader, self.unsent)
+
+    def _tell_of_cancellation(self) -> None:
+        on_cancel, self.on_cancel = self.on_cancel, None
+        if on_cancel:
+            on_cancel()
+
+
+class StreamCall(Stream):
+    _wanted = False
+    _is_reading = False
+    _session: Session | None = None
+
+    def start(self, method: Streaming) -> None:
+        self._send_headers()
+        self._session = method.open(self)
+        self._connection.site.sessions.add(self._session)
+
+    def read(self) -> None:
+        self._wanted = self.is_open
+        has_news = self.client_ended or (self._assembler and self._assembler.waiting)
+        if has_news and not self._is_reading:
+            self._connection.site.loop.call_soon(self._read)
+
+    def _read(self, data: memoryview | None = None) -> None:
+        self._is_reading = True
+        super()._read(data)
+        self._is_reading = False
+
+    def _deliver(self, message: Incoming | None) -> None:
+        if self._session:
+            self._session.on_message(message)
+
+    def write(self, message: Outgoing, more: bool = False) -> None:
+        if self.is_open:
+            self._send(message)
+
+    def on_sent(self) -> None:
+        sender = self._connection.sender
+        sender.notices.append(self._tell_of_write)
+        if not sender.due:
+            sender.flush_soon()
+
+    def _tell_of_write(self) -> None:
+        try:
+            if self._session:
+                self._session.on_written()
+        except Exception as error:
+            self.abort(*status_of(reportable(error)))
+
+    def finish(self, error: ServingError | None = None) -> None:
+        self._detach()
+        self.end(*(status_of(error) if error else (Status.OK, "")))
+
+    def _tell_of_cancellation(self) -> None:
+        if session := self._detach():
+            session.on_cancel()
+
+    def _detach(self) -> Session | None:
+        session, self._session = self._session, None
+        if session:
+            self._connection.site.sessions.discard(session)
+        return session

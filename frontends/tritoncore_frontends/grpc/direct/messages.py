@@ -1,0 +1,125 @@
+"""Gathers a call's DATA into messages, each a five-byte prefix and that many bytes."""
+
+from struct import Struct
+from typing import Protocol
+
+import numpy as np
+
+from tritoncore.errors import Code, ServingError, invalid
+from tritoncore_frontends.grpc.calls import Incoming
+from tritoncore_frontends.grpc.direct.compression import too_large
+
+PREFIX = Struct(">BI")
+"""Whether the message is compressed, and its size."""
+SMALL_BYTES = 32 << 10
+"""Up to here, copying a message costs less than avoiding the copy."""
+# A prefix is only a claim. A longer message gets its full buffer once this much has arrived.
+_TRUSTED_BYTES = 2 << 20
+_ALIGNMENT = 16
+_NOTHING = memoryview(b"")
+
+
+class Budget(Protocol):
+    """The server's count of the bytes that it holds for requests."""
+
+    def hold_bytes(self, count: int) -> None: ...
+
+    def release_bytes(self, count: int) -> None: ...
+
+
+class Assembler:
+    """Holds the bytes that it was given, and counts them, until they leave as a message."""
+
+    def __init__(self, budget: Budget, max_size: int) -> None:
+        self.compressed = 0
+        """Whether the latest message is."""
+        self.waiting = 0
+        """How many bytes were put by, and are yet to be looked at."""
+        self.filled = 0
+        """How much of an unfinished message's body there is."""
+        self._budget = budget
+        self._max_size = max_size
+        self._prefix = b""
+        self._size = 0
+        self._body = _NOTHING
+        # What was put by: a part that is being read, and a part that may still grow.
+        self._front = _NOTHING
+        self._back = bytearray()
+
+    @property
+    def is_partway(self) -> bool:
+        return bool(self._prefix)
+
+    def room(self) -> memoryview:
+        """The place of the next bytes. `take` does not copy those that are already there."""
+        return _NOTHING if self.waiting else self._body[self.filled :]
+
+    def take(self, data: memoryview) -> tuple[Incoming | None, memoryview]:
+        """Reads toward one message. Returns it if it is whole, and the rest of `data`."""
+        if missing := PREFIX.size - len(self._prefix):
+            self._prefix += data[:missing]
+            data = data[missing:]
+            if len(self._prefix) < PREFIX.size:
+                return None, data
+            self._read_prefix()
+            size = self._size
+            if size <= len(data) and size <= SMALL_BYTES:
+                self._prefix = b""
+                return data[:size].tobytes(), data[size:]
+            self._body = _allocate(min(size, _TRUSTED_BYTES))
+
+        start, body = self.filled, self._body
+        count = min(len(data), len(body) - start)
+        self._budget.hold_bytes(count)
+        self.filled += count
+        if data.obj is not body.obj:
+            body[start : self.filled] = data[:count]
+        if self.filled == self._size:
+            self._budget.release_bytes(self.filled)
+            self._prefix, self._body, self.filled = b"", _NOTHING, 0
+            return body.toreadonly() if len(body) > SMALL_BYTES else body.tobytes(), data[count:]
+        if self.filled == len(body):
+            self._body = _allocate(self._size)
+            self._body[: self.filled] = body
+        return None, data[count:]
+
+    def put_by(self, data: memoryview) -> None:
+        """Keeps bytes that nobody has asked for yet."""
+        self._budget.hold_bytes(len(data))
+        self.waiting += len(data)
+        self._back += data
+
+    def take_waiting(self) -> Incoming | None:
+        if not self._front:
+            self._front, self._back = memoryview(self._back), bytearray()
+        front, self._front = self._front, _NOTHING
+        self._budget.release_bytes(len(front))
+        self.waiting -= len(front)
+        message, rest = self.take(front)
+        if rest:
+            self._budget.hold_bytes(len(rest))
+            self.waiting += len(rest)
+            self._front = rest
+        return message
+
+    def clear(self) -> None:
+        self._budget.release_bytes(self.filled + self.waiting)
+        self.filled = self.waiting = 0
+        self._prefix, self._back = b"", bytearray()
+        self._body = self._front = _NOTHING
+
+    def _read_prefix(self) -> None:
+        self.compressed, self._size = PREFIX.unpack(self._prefix)
+        if self.compressed > 1:
+            raise invalid(f"a message starts with the byte {self.compressed}, not 0 or 1")
+        if self._size > self._max_size:
+            raise too_large(self._size, self._max_size)
+
+
+def _allocate(size: int) -> memoryview:
+    """Untouched memory whose end is aligned, which aligns the tensor that ends a request."""
+    slack = -size % _ALIGNMENT
+    try:
+        return np.empty(slack + size, np.uint8).data[slack:]
+    except MemoryError:
+        raise ServingError(f"there is no memory for {size} bytes", Code.TOO_LARGE) from None
