@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib import metadata
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 from tritoncore.backend.request import Request
 from tritoncore.backend.services import MetricFamily, MetricKind
@@ -86,7 +86,7 @@ class Engine:
         window: Window | None = None,
         parents: Sequence[Request] = (),
     ) -> Call:
-        callers = cast("Sequence[Job]", parents)
+        callers: Sequence[Job] = parents  # type: ignore[assignment]
         name, version = request.model_name, request.model_version
         namespace = callers[0].model.namespace if callers else None
         if request.sequence_id and not request.sequence_start:

@@ -12,7 +12,7 @@ import logging
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from tritoncore.backend.hooks import BatchRule
 from tritoncore.backend.request import Request
@@ -28,13 +28,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class Proposal(NamedTuple):
-    jobs: list[Job]
-    """Empty if it is better to wait."""
-    settled: bool = False
-    """Whether neither time nor new requests would change it."""
-    due: int = NEVER
-    """When the waiting ends."""
+Proposal = tuple[list[Job], bool, int]
+"""The batch, which is empty if it is better to wait; whether neither time nor new requests would
+change it; and when the waiting ends."""
 
 
 class BatchFormer:
@@ -75,19 +71,19 @@ class BatchFormer:
                 break
 
         if not batch or (closed and preferred_count in (0, len(batch))):
-            return Proposal(batch, closed)
+            return batch, closed, NEVER
         if not self._delay_ns:
             settled = closed or preferred_rows == self.largest_preferred
-            return Proposal(batch[:preferred_count] or batch, settled)
+            return batch[:preferred_count] or batch, settled, NEVER
         due = min([job.accepted_ns for job in batch]) + self._delay_ns
         if closed and due <= now:
             # As in Triton, a queue that has fallen behind gets full batches.
-            return Proposal(batch, True)
+            return batch, True, NEVER
         if preferred_count:
-            return Proposal(batch[:preferred_count])
+            return batch[:preferred_count], False, NEVER
         if due <= now or rows > self.largest_preferred:
-            return Proposal(batch)
-        return Proposal([], due=due)
+            return batch, False, NEVER
+        return [], False, due
 
 
 class DynamicBatcher(Policy):

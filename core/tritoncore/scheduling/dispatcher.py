@@ -108,16 +108,22 @@ class Dispatcher:
                 self._runtime.limiter.release(instance.claim)
             if instance.is_up:
                 self._free[instance] = None
-            again = self.policy.finish(jobs, now)
-            for job in again:
-                job.pending = True
-                self._unfinished.discard(job)
-            self._pending += len(again)
-            self._stats.pending += len(again)
-            for job in jobs:
-                if job.rescheduled and job not in again:
-                    job.fail(ServingError("the sequence ended before the request could go on"))
+            if self.policy.binds_instances:
+                self._requeue(jobs, self.policy.finish(jobs, now))
+            # While a burst is arriving only a staged batch is taken: another would still grow.
+            elif not (self._limited or self._staged or (self._pending and not self._round_is_due)):
+                return
             self._match(now)
+
+    def _requeue(self, jobs: list[Job], again: list[Job]) -> None:
+        for job in again:
+            job.pending = True
+            self._unfinished.discard(job)
+        self._pending += len(again)
+        self._stats.pending += len(again)
+        for job in jobs:
+            if job.rescheduled and job not in again:
+                job.fail(ServingError("the sequence ended before the request could go on"))
 
     def note_end(self, job: Job) -> None:
         """Makes room under `max_unfinished`."""

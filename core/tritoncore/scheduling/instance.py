@@ -9,12 +9,12 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from time import monotonic_ns
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
 from tritoncore.backend.batch import Batch
 from tritoncore.backend.hooks import Instance
@@ -34,13 +34,14 @@ logger = logging.getLogger(__name__)
 class Execution:
     """One call of `execute`."""
 
-    __slots__ = ("batch", "children", "instance", "jobs", "started_ns")
+    __slots__ = ("ancestors", "batch", "children", "instance", "jobs", "started_ns")
 
     def __init__(self, instance: InstanceRunner, jobs: list[Job], now: int) -> None:
         self.instance = instance
         self.jobs = jobs
         self.started_ns = now
         self.children: set[Child] | None = None
+        self.ancestors: set[Execution] | None = None
         # None once `execute` has returned. The backend may keep or change this list.
         self.batch: Batch | None = Batch(jobs, jobs[0].model.layout)
 
@@ -167,7 +168,7 @@ class InstanceRunner:
     ) -> None:
         try:
             with enter() as instance:
-                self._execute = instance.execute
+                self._execute: Callable[[Batch], Any] = instance.execute
                 self._is_async = inspect.iscoroutinefunction(instance.execute)
                 if self._is_async:
                     self.concurrency = getattr(instance, "max_concurrency", 1)
@@ -214,7 +215,7 @@ class InstanceRunner:
             execution = self._async_inbox.popleft()
             error = None
             try:
-                await cast("Awaitable[None]", self._execute(self._begin(execution)))
+                await self._execute(self._begin(execution))
             except GeneratorExit:
                 raise
             except BaseException as raised:
@@ -235,7 +236,8 @@ class InstanceRunner:
             for job in jobs:
                 if job.has_device_inputs():
                     job.inputs = {name: on_host(tensor) for name, tensor in job.inputs.items()}
-        return cast("Batch", execution.batch)
+        assert execution.batch is not None
+        return execution.batch
 
     def _report(self, error: BaseException) -> ServingError:
         if not isinstance(error, ServingError):
@@ -243,7 +245,8 @@ class InstanceRunner:
         return detached(error)
 
     def _conclude(self, execution: Execution, error: ServingError | None) -> None:
-        jobs, batch = execution.jobs, cast("Batch", execution.batch)
+        jobs, batch = execution.jobs, execution.batch
+        assert batch is not None
         model = jobs[0].model
         rows = 0
         for job in jobs:
@@ -256,7 +259,7 @@ class InstanceRunner:
             elif not (job.flow or job.rescheduled):
                 job.fail(ServingError(f"model '{model.name}' gave no response to the request"))
         # Jobs point at their execution, so it lets go of them.
-        execution.jobs, execution.batch = [], None
+        execution.jobs, execution.batch, execution.ancestors = [], None, None
         self._idle_since_ns = now = monotonic_ns()
         if self.dispatcher is None:  # Warming up.
             self.executions.remove(execution)

@@ -7,7 +7,6 @@ and traces read. It is *finished* once a final response has been given, on whate
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from threading import get_ident
 from time import monotonic_ns
@@ -20,6 +19,7 @@ from tritoncore.errors import Code, ServingError, as_serving_error
 from tritoncore.messages import InferRequest, InferResponse, OnResponse, Parameters, Window
 from tritoncore.metrics import FailureReason
 from tritoncore.scheduling.flow import Flow
+from tritoncore.scheduling.stalls import StallWatch
 from tritoncore.tensors import Tensor, size_in_bytes
 
 if TYPE_CHECKING:
@@ -51,46 +51,23 @@ class Child(Protocol):
     def cancel(self) -> None: ...
 
 
-def join(child: Child) -> list[set[Child]]:
-    """Returns the sets that it must leave when it ends. A whole batch shares one."""
-    families = []
-    for head in {parent.execution or parent for parent in child.parents}:
-        if head.children is None:
-            head.children = set()
-        head.children.add(child)
-        families.append(head.children)
-    return families
-
-
 class Job(Request):
-    # Most jobs never set these, so they cost nothing.
-    cancelled = False
-    pending = False
-    """Guarded by the runtime's lock."""
-    rescheduled = False
-    cache_hit = False
-    counted = True
-    gpu_uuid = ""
-    lane = 0
-    batching_key: Hashable = None
-    started_ns = compute_start_ns = compute_end_ns = finished_ns = ended_ns = 0
+    # Slots are the quickest to read. What few jobs have is left to the dict, and made on demand.
+    __slots__ = (
+        *("__dict__", "__weakref__", "_cancel_callback", "model", "on_response", "wanted"),
+        *("id", "inputs", "outputs", "parameters", "rows", "priority", "timeout_us", "window"),
+        *("sequence_id", "sequence_start", "sequence_end", "device_outputs", "cancelled"),
+        *("accepted_ns", "started_ns", "compute_start_ns", "compute_end_ns", "finished_ns"),
+        *("ended_ns", "pending", "rescheduled", "cache_hit", "counted", "gpu_uuid", "lane"),
+        *("nbytes", "batching_key", "execution", "flow", "order", "trace", "parents", "steps"),
+        "keep_outputs",
+    )
+    lane: int
     failure_reason: FailureReason = "BACKEND"
-    execution: Execution | None = None
-    flow: Flow | None = None
-    order: ResponseOrder | None = None
-    trace: Trace | None = None
-    window: Window | None = None
-    parents: Sequence[Job] = ()
     children: set[Child] | None = None
     families: Sequence[set[Child]] = ()
-    steps: StepTimes | None = None
-    """Only an ensemble's request has them."""
-    keep_outputs: Callable[[dict[str, Tensor]], None] | None = None
-    """Sees all that the model gives, on the model's thread, before any of it is dropped."""
-    _cancel_callback: Callable[[], None] | None = None
     _cancel_message = "the request was cancelled"
-    _stall_timeout = 0.0
-    _stall_timer: asyncio.TimerHandle | None = None
+    _stall_watch: StallWatch | None = None
     _responded = False
     _failed = False
 
@@ -117,11 +94,31 @@ class Job(Request):
         self.nbytes = request.nbytes
         self.on_response = on_response
         self.accepted_ns = monotonic_ns()
+        self.started_ns = self.compute_start_ns = self.compute_end_ns = 0
+        self.finished_ns = self.ended_ns = 0
+        self.pending = False
+        """Guarded by the runtime's lock."""
+        self.cancelled = self.rescheduled = self.cache_hit = False
+        self.counted = True
+        self.gpu_uuid = ""
+        self.window = None
+        self.batching_key: Hashable = None
+        self.execution: Execution | None = None
+        self.flow: Flow | None = None
+        self.order: ResponseOrder | None = None
+        self.trace: Trace | None = None
+        self.parents: Sequence[Job] = ()
+        self.steps: StepTimes | None = None
+        """Only an ensemble's request has them."""
+        self.keep_outputs: Callable[[dict[str, Tensor]], None] | None = None
+        """Sees all that the model gives, on the model's thread, before any of it is dropped."""
+        self._cancel_callback: Callable[[], None] | None = None
 
     def open_stream(self, window: Window, stall_timeout: float) -> None:
         self.window = window
         self.flow = Flow(window)
-        self._stall_timeout = stall_timeout
+        if stall_timeout:
+            self._stall_watch = StallWatch(stall_timeout)
 
     def has_device_inputs(self) -> bool:
         return not _HOST_TYPES.issuperset(map(type, self.inputs.values()))
@@ -280,34 +277,9 @@ class Job(Request):
         elif not self.cancelled:
             if response.error:
                 self._failed = True
-            if self._stall_timeout and self._stall_timer is None:
-                self._watch_reader(-1)
+            if self._stall_watch:
+                self._stall_watch.start(self)
             self.on_response(response)
-
-    def _watch_reader(self, reads_before: int) -> None:
-        self._stall_timer = None
-        if self.flow is None or not self.flow.unread:
-            return
-        reads, reader, excused = self.flow.reads, "its reader", False
-        if self.parents and (ensemble := self.parents[0]).steps and ensemble.flow:
-            reads += ensemble.flow.reads
-            reader = "the rest of the ensemble"
-            excused = not self.flow.is_filling or ensemble._is_under_way()
-        if reads == reads_before and not excused:
-            self.cancel(
-                f"the request was cancelled because {reader} took no response for "
-                f"{self._stall_timeout:g} s (--stalled-reader-timeout-secs)"
-            )
-        else:
-            loop = self.model.runtime.loop
-            self._stall_timer = loop.call_later(self._stall_timeout, self._watch_reader, reads)
-
-    def _is_under_way(self) -> bool:
-        """Whether an ensemble waits for its own reader, or has a step that is free to work."""
-        return bool(self.flow and self.flow.unread) or any(
-            isinstance(step, Job) and not (step.pending or (step.flow and step.flow.is_filling))
-            for step in self.children or ()
-        )
 
     def _end(self, response: InferResponse) -> None:
         self.ended_ns = monotonic_ns()
@@ -315,14 +287,17 @@ class Job(Request):
             response.outputs = {}
             response.error = ServingError(self._cancel_message, Code.CANCELLED)
             self.failure_reason = "CANCELED"
+        succeeded = response.error is None
         if self.flow:
             self.flow.close()
-            if self._stall_timer:
-                self._stall_timer.cancel()
-        for family in self.families:
-            family.discard(self)
+            succeeded &= not self._failed
+            if self._stall_watch:
+                self._stall_watch.stop()
+        if self.parents:
+            for family in self.families:
+                family.discard(self)
         if self.counted:
-            self.model.settle(self, succeeded=response.error is None and not self._failed)
+            self.model.settle(self, succeeded)
         if self.trace:
             self.trace.end(self, response.error)
         # These may point back here, and a cycle would keep the tensors until the next collection.

@@ -19,8 +19,8 @@ from tritoncore.scheduling.batcher import DynamicBatcher, guarded
 from tritoncore.scheduling.dispatcher import Dispatcher
 from tritoncore.scheduling.ensemble import Ensemble
 from tritoncore.scheduling.instance import InstanceRunner
-from tritoncore.scheduling.job import Job, join
-from tritoncore.scheduling.nesting import refuse_deadlock
+from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.nesting import join, refuse_deadlock
 from tritoncore.scheduling.policy import Drop, Policy
 from tritoncore.scheduling.runtime import Runtime
 from tritoncore.scheduling.sequence_inputs import SequenceInputs
@@ -138,8 +138,9 @@ class ServedModel:
         signature = self.signature
         is_step = bool(parents) and parents[0].model._dispatcher is None
         rows = signature.check_inputs(request.inputs, is_step)
-        wanted = request.outputs
-        outputs = signature.check_outputs(wanted) if wanted else signature.output_names
+        wanted, outputs = request.outputs, signature.output_names
+        if wanted and wanted != outputs:
+            outputs = signature.check_outputs(wanted)
         job = Job(self, request, outputs, rows, on_response)
         if signature.varies:
             job.batching_key = signature.batching_key(job.inputs)

@@ -1,22 +1,47 @@
-"""Refuses a nested request that could only wait for its own callers."""
+"""The family tree of nested requests, and the refusal of one that could only wait for it."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from tritoncore.errors import ServingError
 from tritoncore.scheduling.instance import Execution, InstanceRunner
-from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.job import Child, Job
 from tritoncore.scheduling.rate_limiter import RateLimiter, Resource
 
 
+def _whole_batch(parents: Sequence[Job]) -> Execution | None:
+    """The execution whose batch this very list is. A BLS call usually has that for its parents."""
+    execution = parents[0].execution
+    return execution if execution is not None and execution.batch is parents else None
+
+
+def join(child: Child) -> list[set[Child]]:
+    """Returns the sets that it must leave when it ends. A whole batch shares one."""
+    execution = _whole_batch(child.parents)
+    families = []
+    for head in [execution] if execution else {p.execution or p for p in child.parents}:
+        if head.children is None:
+            head.children = set()
+        head.children.add(child)
+        families.append(head.children)
+    return families
+
+
 def _ancestors(parents: Sequence[Job]) -> set[Execution]:
-    """The executions, still running, on whose behalf a request with these parents is made."""
-    found: set[Execution | None] = set()
+    """The executions on whose behalf a request with these parents is made."""
+    execution = _whole_batch(parents)
+    if execution and execution.ancestors:
+        return execution.ancestors
+    found = set()
     generation = set(parents)
     while generation:
-        found.update([job.execution for job in generation])
-        generation = {parent for job in generation for parent in job.parents}
-    return {execution for execution in found if execution and execution.batch is not None}
+        job = generation.pop()
+        generation.update(job.parents)
+        if job.execution:
+            found.add(job.execution)
+    if execution:
+        execution.ancestors = found
+    return found
 
 
 def descendants(executions: Iterable[Execution]) -> set[Job]:
@@ -34,7 +59,7 @@ def descendants(executions: Iterable[Execution]) -> set[Job]:
 def refuse_deadlock(
     model: str, instances: Sequence[InstanceRunner], parents: Sequence[Job], limiter: RateLimiter
 ) -> None:
-    holders = [execution.instance for execution in _ancestors(parents)]
+    holders = [each.instance for each in _ancestors(parents) if each.batch is not None]
     if not holders or not instances:
         return
     lacking = "every instance of it"

@@ -23,7 +23,7 @@ Drop: TypeAlias = Callable[[Job, ServingError, FailureReason], None]
 
 class Policy(ABC):
     binds_instances = False
-    """Whether `peek` may answer differently for different instances."""
+    """Whether `peek` may answer differently for different instances, and `finish` is called."""
     staged = 0
     """The number of batches that are formed and waiting."""
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferRequest, InferResponse, OnResponse
 from tritoncore.scheduling.flow import Flow
-from tritoncore.scheduling.job import Job, detached, join
+from tritoncore.scheduling.job import Job, detached
+from tritoncore.scheduling.nesting import join
 
 if TYPE_CHECKING:
     from tritoncore.scheduling.runtime import Runtime

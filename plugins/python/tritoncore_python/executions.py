@@ -73,6 +73,8 @@ class Executions:
                 if decoupled
                 or request.parameters
                 or request.sequence_id
+                or request.sequence_start
+                or request.sequence_end
                 or request.timeout_us
                 or request.trace_parent
                 or (self.uses_gpu and request.device_outputs)
