@@ -1,7 +1,7 @@
 """Fuzz the gRPC request decoder: any bytes give a request or a client error, and nothing else.
 
-Its two short cuts, remembered layouts and slicing a large message by hand, must also agree with a
-first, plain reading of the same bytes.
+Its short cuts (remembered layouts, stencils, and slicing a large message by hand) must also agree
+with a first, plain reading of the same bytes.
 
 python fuzz/grpc_request.py -max_total_time=60 [CORPUS_FOLDER]
 """
@@ -21,7 +21,7 @@ with atheris.instrument_imports(include=["tritoncore.tensors", "tritoncore_front
     from tritoncore_frontends.grpc import decoding
     from tritoncore_frontends.grpc import inference_pb2 as pb
     from tritoncore_frontends.grpc.calls import status_of
-    from tritoncore_frontends.grpc.encoding import encode_stream_response
+    from tritoncore_frontends.grpc.encoding import encode_response
     from tritoncore_frontends.limits import Limits
     from tritoncore_frontends.shared_memory import SharedMemory
 
@@ -70,7 +70,7 @@ def outcome(decoder: decoding.RequestDecoder, wire: bytes) -> object:
         decoding.identify(wire)
         return status_of(error)[0]
     echo = InferResponse(request.model_name, "1", request.id, request.inputs, request.parameters)
-    pb.ModelStreamInferResponse.FromString(bytes(encode_stream_response(echo)))
+    pb.ModelStreamInferResponse.FromString(bytes(encode_response(echo, streamed=True)))
     tensors = [(name, x.dtype, x.shape, bytes(to_raw(x))) for name, x in request.inputs.items()]
     # Parameters are compared as text, because NaN differs from itself.
     parameters = sorted(map(repr, request.parameters.items()))
@@ -79,9 +79,10 @@ def outcome(decoder: decoding.RequestDecoder, wire: bytes) -> object:
 
 def try_one(wire: bytes) -> None:
     expected = outcome(decoding.RequestDecoder(Limits(), NO_REGIONS), wire)
-    assert outcome(SEASONED, wire) == expected
-    with patch.object(decoding, "_SLICE_FROM_BYTES", 0):
+    for _ in range(3):
         assert outcome(SEASONED, wire) == expected
+    with patch.object(decoding, "_SLICE_FROM_BYTES", 0):
+        assert outcome(decoding.RequestDecoder(Limits(), NO_REGIONS), wire) == expected
 
 
 def main() -> None:

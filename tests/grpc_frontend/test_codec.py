@@ -13,7 +13,7 @@ from tritoncore.messages import InferResponse
 from tritoncore.tensors import DTYPES
 from tritoncore_frontends.grpc.calls import status_of
 from tritoncore_frontends.grpc.decoding import RequestDecoder
-from tritoncore_frontends.grpc.encoding import encode_response, encode_stream_response
+from tritoncore_frontends.grpc.encoding import encode_response
 from tritoncore_frontends.grpc.wire import split_field
 from tritoncore_frontends.limits import Limits
 from tritoncore_frontends.shared_memory import SharedMemory
@@ -48,7 +48,7 @@ def as_lists(tensors):
 def test_random_tensors_survive_both_directions(decode, seed):
     rng = random.Random(seed)
     tensors = {f"t{n}é": random_array(rng) for n in range(rng.randrange(1, 5))}
-    for id in ("first", "from the remembered layout" * 9):
+    for id in ("first", "from the remembered layout" * 9, "cut", "out", "é!", "", ""):
         decoded = decode(request("m", id, tensors))
         assert (decoded.id, as_lists(decoded.inputs)) == (id, as_lists(tensors))
         assert all(array.flags.aligned for array in decoded.inputs.values())
@@ -57,7 +57,7 @@ def test_random_tensors_survive_both_directions(decode, seed):
     response = InferResponse("m", "2", id, tensors, parameters, final=bool(seed % 2))
     plain = service_pb2.ModelInferResponse.FromString(bytes(encode_response(response)))
     streamed = service_pb2.ModelStreamInferResponse.FromString(
-        bytes(encode_stream_response(response))
+        bytes(encode_response(response, streamed=True))
     )
     assert (plain.model_name, plain.model_version, plain.id) == ("m", "2", id)
     assert (outputs_of(plain), unwrap(plain.parameters)) == (as_lists(tensors), parameters)
@@ -83,6 +83,32 @@ def test_splitting_a_damaged_message_never_changes_its_meaning():
             joined.raw_input_contents.extend(map(bytes, split[1]))
             assert joined == service_pb2.ModelInferRequest.FromString(bytes(wire))
     assert split_count > 1000
+
+
+def test_stencil_never_reads_a_changed_message_differently():
+    def outcome(decoder, wire):
+        try:
+            return repr(decoder.decode(wire))
+        except ServingError as error:
+            return error.message
+
+    def new_decoder():
+        return RequestDecoder(Limits(), SharedMemory(NoEngine(), enabled=False))
+
+    rng, seasoned = random.Random(0), new_decoder()
+    sound = request("m", "id", {"a": np.arange(2), "b": np.int8([1])}, x=1).SerializeToString()
+    for position in range(len(sound)):
+        for value in (sound[position], 0xFF, rng.randrange(128)):
+            wire = sound[:position] + bytes([value]) + sound[position + 1 :]
+            assert outcome(seasoned, wire) == outcome(new_decoder(), wire)
+    assert seasoned._stencils[len(sound)]
+
+
+def test_large_output_is_not_copied():
+    array = np.ones(100_000, np.uint8)
+    message = encode_response(InferResponse("m", "1", "", {"OUT": array}), streamed=True)
+    assert np.shares_memory(message.pieces[-1], array)
+    assert len(message) == len(bytes(message))
 
 
 def test_large_input_is_a_view_of_the_message():

@@ -1,6 +1,5 @@
 """Flags that shape the port: TLS, keys, limits, keep-alive, the transport, and shutdown."""
 
-import argparse
 import select
 import socket
 import subprocess
@@ -13,20 +12,15 @@ import numpy as np
 import pytest
 
 from tests.grpc_frontend.served import Client, outputs_of, refused, request, unwrap, write_models
+from tests.grpc_frontend.toy import options_for
 from tests.support.waiting import TIMEOUT
 from tritoncore.errors import ServingError
-from tritoncore_frontends.grpc import add_arguments, queue_transport
+from tritoncore_frontends.grpc import queue_transport
 from tritoncore_frontends.grpc.aio_transport import AioTransport
 from tritoncore_frontends.grpc.grpcio_transports import transport_type
 from tritoncore_frontends.grpc.tls import tls_context
 
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
-
-
-def options_for(*flags):
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    return parser.parse_args(flags)
 
 
 @pytest.fixture(scope="module")

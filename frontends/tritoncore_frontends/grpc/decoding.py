@@ -2,11 +2,14 @@
 
 Reading fields through protobuf is most of what a small request costs, and a client's requests
 seldom differ in more than their id and data. So the rest of a request is checked once, and the
-result is remembered under its exact bytes.
+result is remembered under its exact bytes. A small request that even has the length of an earlier
+one is compared with that one directly, without protobuf.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise
+from struct import Struct
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +20,7 @@ from tritoncore.tensors import DATATYPES, Array, DType, Tensor, dtype_of, elemen
 from tritoncore_frontends.classification import class_count
 from tritoncore_frontends.grpc import inference_pb2 as pb
 from tritoncore_frontends.grpc.calls import Incoming, parse
-from tritoncore_frontends.grpc.wire import split_field
+from tritoncore_frontends.grpc.wire import locate_fields, split_field
 from tritoncore_frontends.limits import Limits
 from tritoncore_frontends.parameters import apply_parameters
 from tritoncore_frontends.shared_memory import SharedMemory, Span
@@ -26,9 +29,10 @@ Raw: TypeAlias = bytes | memoryview
 
 # Protobuf would copy raw contents twice. From this size on, finding them by hand costs less.
 _SLICE_FROM_BYTES = 32 << 10
-_RAW_INPUT_CONTENTS = 7
+_ID, _RAW_INPUT_CONTENTS = 3, 7
 _MAX_LAYOUTS = 1024
 _MAX_LAYOUT_BYTES = 2048
+_MAX_STENCILS_OF_A_LENGTH = 4
 _CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
     "INT8": "int_contents",
@@ -62,6 +66,8 @@ class _Layout:
     delivery: Delivery | None
     inputs: Sequence[tuple[str, str, tuple[int, ...], DType, int]]
     """Name, datatype, shape, dtype and size in bytes; the last is -1 for BYTES."""
+    is_sized: bool
+    """Whether it has no BYTES, so that its requests are likely to be of one length."""
 
     def fill(self, request_id: str, raw_contents: Sequence[Raw], nbytes: int) -> InferRequest:
         tensors: dict[str, Tensor] = {}
@@ -87,6 +93,27 @@ class _Layout:
             like.sequence_end,
             nbytes=nbytes,
         )
+
+
+@dataclass(frozen=True, slots=True)
+class _Stencil:
+    """A layout at one length. It cuts a message into: fixed bytes, id, fixed bytes, data, ..."""
+
+    cut: Callable[[Incoming], tuple[bytes, ...]]
+    fixed: tuple[bytes, ...]
+    layout: _Layout
+
+    @classmethod
+    def of(cls, wire: Incoming, layout: _Layout) -> "_Stencil | None":
+        """None unless the message has its fields in the usual order."""
+        fields = locate_fields(wire) or []
+        ids = [(body, end) for number, _, body, end in fields if number == _ID] or [(0, 0)]
+        data = [(body, end) for number, _, body, end in fields if number == _RAW_INPUT_CONTENTS]
+        if len(ids) > 1 or not data or ids[0] > data[0]:
+            return None
+        edges = [0, *chain(*ids, *data), len(wire)]
+        cut = Struct("".join(f"{end - start}s" for start, end in pairwise(edges))).unpack
+        return cls(cut, cut(wire)[::2], layout)
 
 
 def identify(wire: Incoming) -> pb.ModelInferRequest:
@@ -122,14 +149,25 @@ class RequestDecoder:
         self._limits = limits
         self._shared_memory = shared_memory
         self._layouts: dict[bytes, _Layout] = {}
+        self._stencils: dict[int, list[_Stencil]] = {}
 
     def decode(self, wire: Incoming) -> tuple[InferRequest, Delivery | None]:
+        for stencil in self._stencils.get(len(wire), ()):
+            pieces = stencil.cut(wire)
+            # Any other id is left to protobuf, which checks its UTF-8.
+            if pieces[::2] == stencil.fixed and pieces[1].isascii():
+                request = stencil.layout.fill(pieces[1].decode(), pieces[3::2], len(wire))
+                return request, stencil.layout.delivery
+
         message, raw_contents = _parse_apart(wire)
         request_id, message.id = message.id, ""
         key = message.SerializeToString() if raw_contents else b""
         layout = self._layouts.get(key)
         if layout and len(layout.inputs) == len(raw_contents):
-            return layout.fill(request_id, raw_contents, len(wire)), layout.delivery
+            request = layout.fill(request_id, raw_contents, len(wire))
+            if len(wire) < _SLICE_FROM_BYTES and layout.is_sized and request_id.isascii():
+                self._add_stencil(wire, layout)
+            return request, layout.delivery
 
         request = InferRequest(message.model_name, {}, message.model_version, request_id)
         request.nbytes = len(wire)
@@ -143,12 +181,20 @@ class RequestDecoder:
     def _remember(self, key: bytes, request: InferRequest, delivery: Delivery | None) -> None:
         if len(self._layouts) >= _MAX_LAYOUTS:
             self._layouts.clear()
+            self._stencils.clear()
         template = replace(request, id="", inputs={}, parameters=request.parameters.copy())
         inputs = [
             (name, DATATYPES[x.dtype], x.shape, x.dtype, -1 if x.dtype.hasobject else x.nbytes)
             for name, x in request.inputs.items()
         ]
-        self._layouts[key] = _Layout(template, delivery, inputs)
+        self._layouts[key] = _Layout(template, delivery, inputs, all(x[-1] >= 0 for x in inputs))
+
+    def _add_stencil(self, wire: Incoming, layout: _Layout) -> None:
+        if len(self._stencils) >= _MAX_LAYOUTS:
+            self._stencils.clear()
+        stencils = self._stencils.setdefault(len(wire), [])
+        if len(stencils) < _MAX_STENCILS_OF_A_LENGTH and (stencil := _Stencil.of(wire, layout)):
+            stencils.append(stencil)
 
     def _read(
         self, request: InferRequest, message: pb.ModelInferRequest, raw_contents: Sequence[Raw]

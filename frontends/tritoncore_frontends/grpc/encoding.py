@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import TypeAlias
 
+from numpy import ndarray
+
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferResponse
 from tritoncore.tensors import DATATYPES, DType, Tensor, on_host, to_raw
@@ -15,7 +17,6 @@ from tritoncore_frontends.grpc import inference_pb2 as pb
 from tritoncore_frontends.grpc.calls import Outgoing, Scattered
 from tritoncore_frontends.grpc.wire import field_prefix
 
-Parts: TypeAlias = list[bytes | memoryview]
 Values: TypeAlias = Mapping[str, bool | int | float | str]
 
 _ID, _RAW_OUTPUT_CONTENTS = 3, 6
@@ -25,24 +26,48 @@ _MAX_MESSAGE_BYTES = 2**31 - 1024
 
 
 def encode_response(
-    response: InferResponse, placed: Mapping[str, Values] | None = None
+    response: InferResponse, placed: Mapping[str, Values] | None = None, streamed: bool = False
 ) -> Outgoing:
-    """A ModelInferResponse. `placed` has the parameters of the outputs in shared memory."""
-    parts, size = _response_parts(response, placed)
-    return b"".join(parts) if size < _SCATTER_FROM_BYTES else Scattered(parts, size)
+    """A ModelInferResponse, or a ModelStreamInferResponse flagged as its request's last or not.
 
-
-def encode_stream_response(
-    response: InferResponse, placed: Mapping[str, Values] | None = None
-) -> Outgoing:
-    """A ModelStreamInferResponse, flagged as its request's last or not."""
-    parts, size = _response_parts(response, placed)
-    flag = _FINAL_FLAGS[response.final]
-    prefix = field_prefix(_INFER_RESPONSE, size + len(flag))
-    parts = [prefix, *parts, flag]
+    `placed` has the parameters of the outputs in shared memory.
+    """
+    final = response.final if streamed else None
+    opening = _opening(response.model_name, response.model_version, final)
+    parts: list[bytes | memoryview] = [opening]
+    size = len(opening)
+    if response.id:
+        text = response.id.encode()
+        fields = field_prefix(_ID, len(text)) + text
+        parts.append(fields)
+        size += len(fields)
+    for name, tensor in response.outputs.items():
+        raw: bytes | memoryview = b""
+        if placed and name in placed:
+            fields = _placed_output_fields(name, tensor, placed[name])
+        else:
+            raw = to_raw(tensor if type(tensor) is ndarray else on_host(tensor))
+            fields = _output_fields(name, tensor.dtype, tensor.shape, len(raw))
+        parts += fields, raw
+        size += len(fields) + len(raw)
+    if response.parameters:
+        # Of two entries with one name the later counts, and that must be our final flag.
+        fields = _parameter_fields(response.parameters)
+        parts.insert(0, fields)
+        size += len(fields)
+    if streamed:
+        fields = field_prefix(_INFER_RESPONSE, size)
+        parts.insert(0, fields)
+        size += len(fields)
     if size < _SCATTER_FROM_BYTES:
         return b"".join(parts)
-    return Scattered(parts, len(prefix) + size + len(flag))
+    if size > _MAX_MESSAGE_BYTES:
+        raise ServingError(
+            f"the response takes {size} bytes, and a gRPC message holds under 2 GiB; "
+            "ask for fewer outputs, or place them in shared memory",
+            Code.TOO_LARGE,
+        )
+    return Scattered(parts, size)
 
 
 def encode_stream_error(response: InferResponse, error: ServingError) -> bytes:
@@ -57,34 +82,12 @@ def encode_stream_error(response: InferResponse, error: ServingError) -> bytes:
     return message.SerializeToString()
 
 
-def _response_parts(
-    response: InferResponse, placed: Mapping[str, Values] | None
-) -> tuple[Parts, int]:
-    parts: Parts = [_model_fields(response.model_name, response.model_version)]
-    if response.id:
-        text = response.id.encode()
-        parts += field_prefix(_ID, len(text)), text
-    if response.parameters:
-        parts.append(_parameter_fields(response.parameters))
-    for name, tensor in response.outputs.items():
-        if placed and name in placed:
-            parts.append(_placed_output_fields(name, tensor, placed[name]))
-        else:
-            raw = to_raw(on_host(tensor))
-            parts += _output_fields(name, tensor.dtype, tensor.shape, len(raw)), raw
-    size = sum(map(len, parts))
-    if size > _MAX_MESSAGE_BYTES:
-        raise ServingError(
-            f"the response takes {size} bytes, and a gRPC message holds under 2 GiB; "
-            "ask for fewer outputs, or place them in shared memory",
-            Code.TOO_LARGE,
-        )
-    return parts, size
-
-
 @lru_cache(4096)
-def _model_fields(name: str, version: str) -> bytes:
-    return pb.ModelInferResponse(model_name=name, model_version=version).SerializeToString()
+def _opening(name: str, version: str, final: bool | None) -> bytes:
+    message = pb.ModelInferResponse(model_name=name, model_version=version)
+    if final is not None:
+        message.parameters["triton_final_response"].bool_param = final
+    return message.SerializeToString()
 
 
 @lru_cache(4096)
@@ -120,8 +123,3 @@ def _set_parameters(target: Mapping[str, pb.InferParameter], parameters: Values)
             target[name].int64_param = value
         else:
             target[name].uint64_param = value
-
-
-_FINAL_FLAGS = {
-    final: _parameter_fields({"triton_final_response": final}) for final in (False, True)
-}

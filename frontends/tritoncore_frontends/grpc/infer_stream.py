@@ -25,7 +25,7 @@ from tritoncore_frontends.grpc.calls import (
     shutting_down,
 )
 from tritoncore_frontends.grpc.decoding import Delivery, identify
-from tritoncore_frontends.grpc.encoding import encode_stream_error, encode_stream_response
+from tritoncore_frontends.grpc.encoding import encode_response, encode_stream_error
 from tritoncore_frontends.grpc.inference import Inference
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ class InferStream:
                 placed = None
                 if delivery and (delivery.spans or delivery.classes):
                     placed = self._inference.deliver(response, delivery, exchange.model)
-                message = encode_stream_response(response, placed)
+                message = encode_response(response, placed, streamed=True)
             except Exception as failure:
                 error = reportable(failure)
         if error:

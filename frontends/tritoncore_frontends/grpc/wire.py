@@ -26,24 +26,27 @@ def split_field(wire: bytes | memoryview, number: int) -> tuple[bytes, list[memo
 
     None if the message is damaged or unusual, and so needs the library to judge it.
     """
-    view, wanted = memoryview(wire), number << 3 | _SIZED
-    rest: list[memoryview] = []
-    values: list[memoryview] = []
+    if (fields := locate_fields(wire)) is None:
+        return None
+    view = memoryview(wire)
+    rest = b"".join([view[start:end] for each, start, _, end in fields if each != number])
+    return rest, [view[body:end] for each, _, body, end in fields if each == number]
+
+
+def locate_fields(wire: bytes | memoryview) -> list[tuple[int, int, int, int]] | None:
+    """Each field's number, and where it starts, its value starts, and it ends. None as above."""
+    fields: list[tuple[int, int, int, int]] = []
     start = 0
     try:
         for _ in range(_MAX_FIELDS):
             if start == len(wire):
-                return b"".join(rest), values
+                return fields
             tag = wire[start]
             if tag > 0x7F or tag & 7 != _SIZED:
                 return None
             size, body = _read_size(wire, start + 1)
-            end = body + size
-            if tag == wanted:
-                values.append(view[body:end])
-            else:
-                rest.append(view[start:end])
-            start = end
+            fields.append((tag >> 3, start, body, body + size))
+            start = body + size
     except IndexError:
         pass
     return None

@@ -52,7 +52,8 @@ class Connection(asyncio.BufferedProtocol):
         self.sender.send(frames.GREETING)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._parser.room()
+        # Closing a TLS connection reads from it, perhaps while another uses the shared buffer.
+        return self.site.waste_buffer if self._is_closed else self._parser.room()
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._is_closed:

@@ -80,7 +80,7 @@ class FrameParser:
         # The frame being passed on in pieces: what is left of its data, and then to be skipped.
         self._data_stream = self._data_last = self._data_left = self._skip = 0
 
-    def room(self, _size_hint: int = -1) -> memoryview:
+    def room(self) -> memoryview:
         """Where to put the next bytes. `parse` must follow before another connection reads."""
         if self._kept:
             self._buffer[: len(self._kept)] = self._kept

@@ -41,6 +41,7 @@ class DirectTransport:
         self.max_small_size = min(self.max_size, SMALL_BYTES)
         self.compression_level = ZLIB_LEVELS[options.grpc_infer_response_compression_level]
         self.read_buffer = memoryview(bytearray(BUFFER_BYTES))
+        self.waste_buffer = memoryview(bytearray(SMALL_BYTES))
         self._tls = tls
 
     @property
