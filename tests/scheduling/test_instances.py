@@ -13,6 +13,7 @@ from tritoncore import Code, ServingError
 from tritoncore.backend import InferRequest
 from tritoncore.scheduling import alarms
 from tritoncore.scheduling.batcher import DynamicBatcher
+from tritoncore.scheduling.sequences import SequenceBatcher
 
 STAGED = "tritoncore_staged_batches"
 
@@ -246,12 +247,23 @@ def test_requests_that_shutdown_gives_up_on_may_be_retried(rig):
     assert [reader.error().code for reader in readers] == [Code.UNAVAILABLE] * 2
 
 
-@pytest.mark.parametrize("method", ["settle", "finish"])
-def test_a_fault_in_a_scheduler_fails_liveness(rig, monkeypatch, method):
-    rig.model("m")
+@pytest.mark.parametrize(
+    ("policy", "method", "config", "fields"),
+    [
+        (DynamicBatcher, "settle", "", {}),
+        (
+            SequenceBatcher,
+            "finish",
+            "sequence_batching {}",
+            {"sequence_id": 1, "sequence_start": True},
+        ),
+    ],
+)
+def test_a_fault_in_a_scheduler_fails_liveness(rig, monkeypatch, policy, method, config, fields):
+    rig.model("m", config)
     rig.start()
     with monkeypatch.context() as patch:
-        patch.setattr(DynamicBatcher, method, lambda *_: 1 / 0)
-        assert rig.send("m", 1).values() == [1]
+        patch.setattr(policy, method, lambda *_: 1 / 0)
+        assert rig.send("m", 1, **fields).values() == [1]
         wait_until(lambda: not rig.on_loop(lambda engine: engine.live))
         wait_until(lambda: rig.metric("nv_inference_exec_count", "m") == 1)

@@ -11,7 +11,7 @@ from tritoncore.scheduling.rate_limiter import RateLimiter, Resource
 
 def _whole_batch(parents: Sequence[Job]) -> Execution | None:
     """The execution whose batch this very list is. A BLS call usually has that for its parents."""
-    execution = parents[0].execution
+    execution = parents[0].execution if parents else None
     return execution if execution is not None and execution.batch is parents else None
 
 

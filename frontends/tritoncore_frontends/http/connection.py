@@ -17,7 +17,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tritoncore.errors import ServingError, invalid
-from tritoncore_frontends.http.exchange import Exchange, HttpError
+from tritoncore_frontends.http.exchange import Buffer, Exchange, HttpError
 from tritoncore_frontends.http.last_head import LastHead
 from tritoncore_frontends.http.upload import Upload, content_length, too_large
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _LINGER_SECS = 2
 _MAX_LINGER_SECS = 30
 _SMALL_BODY = 4096
+_LARGE_READ = 64 << 10
+_HAS_READV = hasattr(os, "readv")
 
 
 class Connection(HttpToolsProtocol):
@@ -150,17 +152,27 @@ class Connection(HttpToolsProtocol):
 
     def _read(self, data: bytes) -> None:
         was_idle = self._incoming is None and not self._waiting
-        rest = data
-        if self._upload is not None and self._upload.missing:
-            rest = self._read_past_parser(self._upload, rest)
-        while rest:
-            rest = self._parse(rest)
-        if self._incoming is not None:
-            self._await_rest(self._incoming)
-        elif was_idle and len(self._waiting) == 1:
+        parsed = 0
+        if was_idle and len(data) > _LARGE_READ and (end := data.find(b"\r\n\r\n", 0, 4096)) > 0:
+            # The head alone, so that the parser does not copy the body that comes with it.
+            self._take(data[: (parsed := end + 4)])
+        self._take(memoryview(data)[parsed:])
+        upload = self._upload
+        if upload is not None and upload.missing and self.scheme == "http" and _HAS_READV:
+            upload.read_from(self.transport.get_extra_info("socket").fileno())
+            self._accept_if_whole(upload)
+        elif was_idle and self._incoming is None and len(self._waiting) == 1:
             self._last_head.remember(data, self._waiting[0])
 
-    def _parse(self, data: bytes) -> bytes:
+    def _take(self, data: Buffer) -> None:
+        if self._upload is not None and self._upload.missing:
+            data = self._read_past_parser(self._upload, data)
+        while data:
+            data = self._parse(data)
+        if self._incoming is not None:
+            self._await_rest(self._incoming)
+
+    def _parse(self, data: Buffer) -> bytes:
         """Returns what has to be parsed again."""
         self._overhead += len(data)
         try:
@@ -210,14 +222,11 @@ class Connection(HttpToolsProtocol):
             self._chunks.clear()
             self._overhead = 0
         self._check_overhead(self._overhead)
-        if self._upload.missing and self.scheme == "http" and hasattr(os, "readv"):
-            self._upload.read_from(self.transport.get_extra_info("socket").fileno())
-            self._accept_if_whole(self._upload)
 
-    def _read_past_parser(self, upload: Upload, data: bytes) -> bytes:
+    def _read_past_parser(self, upload: Upload, data: Buffer) -> Buffer:
         """A body of known length needs no parsing, which would copy it. Returns what follows it."""
         missing = upload.missing
-        upload.add(memoryview(data)[:missing])
+        upload.add(data[:missing])
         self._accept_if_whole(upload)
         return data[missing:]
 

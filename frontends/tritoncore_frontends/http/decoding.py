@@ -72,12 +72,12 @@ def decode_json(text: bytes, max_depth: int, limits: Limits, known: dict[bytes, 
         request = InferRequest("", {}, "", "", layout.outputs)
     else:
         document = read_object(text, max_depth)
-        request_id = member(document, "id", str, "the request") if "id" in document else None
+        request_id = member(document, "id", str, "the request") if "id" in document else ""
         values = _take_values(document)
         layout = _layout_of(document, limits, known)
-        if request_id is None and not values:
+        if not (request_id or values):
             _remember(known, text, layout)
-        request = InferRequest("", {}, "", request_id or "", layout.outputs)
+        request = InferRequest("", {}, "", request_id, layout.outputs)
         for (name, datatype, shape), data in zip(layout.listed_inputs, values, strict=True):
             if type(data) is not list:
                 if shape:
