@@ -10,8 +10,17 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.http_frontend.models import JSON_LENGTH, ONE, Wire, error_of, post_bytes, raw_request
+from tests.http_frontend.models import (
+    JSON_LENGTH,
+    ONE,
+    Wire,
+    error_of,
+    post_bytes,
+    raw_request,
+    write_repository,
+)
 from tests.support.waiting import TIMEOUT, wait_until
+from tritoncore.cli.process import raise_open_file_limit
 
 LIMIT = 1 << 20
 FLAGS = [
@@ -184,6 +193,40 @@ def test_connections_leave_no_descriptors_behind(server):
         for index in range(300):
             stack.enter_context(Wire(server)).send(raw_request(bytes(100))[:index])
     wait_until(lambda: process.num_fds() <= before)
+
+
+def test_thousands_of_queued_requests_and_idle_connections_leave_nothing_behind(launch, tmp_path):
+    raise_open_file_limit()
+    server = launch(write_repository(tmp_path), "--allow-grpc=false")
+    process = psutil.Process(server.process.pid)
+    request = post_bytes("/v2/models/gated/infer", json.dumps(ONE).encode())
+    gauges = "nv_inference_pending_request_count", "tritoncore_held_bytes"
+    assert [server.metric(name) for name in gauges] == [0, 0]
+    before = process.num_fds()
+    with ExitStack() as stack:
+        wires = [stack.enter_context(Wire(server)) for _ in range(2501)]
+        for wire in wires[500:]:
+            wire.send(request)
+        wait_until(lambda: server.metric(gauges[0]) == 2000)
+        assert server.request("GET", "/v2/health/ready").ok
+    wait_until(lambda: [server.metric(name) for name in gauges] == [0, 0])
+    wait_until(lambda: server.metric("nv_inference_request_failure", reason="CANCELED") == 2001)
+    wait_until(lambda: process.num_fds() <= before)
+
+
+@pytest.mark.parametrize("size", [70_000, 255_900, 900_000])
+def test_large_bodies_that_come_with_their_head_and_the_next_request(server, size):
+    bodies = [random.Random(seed).randbytes(size) for seed in range(2)]
+    with Wire(server) as wire:
+        for body in bodies:
+            wire.send(raw_request(body) + LIVE)
+            assert [wire.response(), wire.response()] == [(200, body), (200, b"")]
+
+
+def test_a_port_can_be_shared(launch, repository):
+    server = launch(repository, "--allow-grpc=false", "--reuse-http-port=true")
+    with socket.create_server(("127.0.0.1", server.ports["http"]), reuse_port=True) as other:
+        assert other.getsockname()[1] == server.ports["http"]
 
 
 def test_leaving_cancels_running_and_queued_requests(server):
