@@ -211,7 +211,7 @@ def test_bytes_count_as_they_arrive_or_inflate(start):
     claim = peer.open("/echo")
     peer.send(claim, b"\0\x7f\0\0\0" + bytes(1000), end=False)
     peer.sync()
-    assert toy.held == 1000
+    assert 1000 <= toy.held <= 16_000
     peer.send(claim, bytes(1_000_000), end=False)
     assert peer.status(claim)[0] == Status.UNAVAILABLE
     bomb = peer.open("/echo", GZIP)

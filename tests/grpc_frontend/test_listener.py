@@ -189,6 +189,15 @@ def test_pool_size_below_one_is_refused(capsys):
     assert "from 1 to" in capsys.readouterr().err
 
 
+def test_default_transport_does_not_import_grpcio(launch, tmp_path):
+    server = launch(write_models(tmp_path / "models"), env={"PYTHONPROFILEIMPORTTIME": "1"})
+    with Client(server) as client:
+        assert outputs_of(client.infer(request("echo"))) == {"OUT": [1, 2]}
+    imported = {line.split("|")[-1].strip() for line in server.log().splitlines()}
+    assert "hpack" in imported
+    assert "grpc" not in imported
+
+
 def test_installed_grpcio_fits_the_queue_transport():
     assert transport_type("queue") is queue_transport.QueueTransport
 

@@ -13,8 +13,9 @@ PREFIX = Struct(">BI")
 """Whether the message is compressed, and its size."""
 SMALL_BYTES = 32 << 10
 """Up to here, copying a message costs less than avoiding the copy."""
-# A prefix is only a claim. A longer message gets its full buffer once this much has arrived.
-_TRUSTED_BYTES = 2 << 20
+# A prefix is only a claim, so a buffer is at most this many times what has arrived. A message that
+# outgrows its first buffer therefore has about a sixteenth of its bytes copied again.
+_TRUST = 16
 _ALIGNMENT = 16
 _NOTHING = memoryview(b"")
 
@@ -28,7 +29,7 @@ class Budget(Protocol):
 
 
 class Assembler:
-    """Holds the bytes that it was given, and counts them, until they leave as a message."""
+    """Its buffers count toward the budget until they leave it as messages."""
 
     def __init__(self, budget: Budget, max_size: int) -> None:
         self.compressed = 0
@@ -66,21 +67,18 @@ class Assembler:
             if size <= len(data) and size <= SMALL_BYTES:
                 self._prefix = b""
                 return data[:size].tobytes(), data[size:]
-            self._body = _allocate(min(size, _TRUSTED_BYTES))
 
-        start, body = self.filled, self._body
-        count = min(len(data), len(body) - start)
-        self._budget.hold_bytes(count)
+        start, count = self.filled, min(len(data), self._size - self.filled)
+        if start + count > len(self._body):
+            self._grow(start + count)
+        body = self._body
         self.filled += count
-        if data.obj is not body.obj:
+        if count and data.obj is not body.obj:
             body[start : self.filled] = data[:count]
         if self.filled == self._size:
             self._budget.release_bytes(self.filled)
             self._prefix, self._body, self.filled = b"", _NOTHING, 0
             return body.toreadonly() if len(body) > SMALL_BYTES else body.tobytes(), data[count:]
-        if self.filled == len(body):
-            self._body = _allocate(self._size)
-            self._body[: self.filled] = body
         return None, data[count:]
 
     def put_by(self, data: memoryview) -> None:
@@ -103,10 +101,19 @@ class Assembler:
         return message
 
     def clear(self) -> None:
-        self._budget.release_bytes(self.filled + self.waiting)
+        self._budget.release_bytes(len(self._body) + self.waiting)
         self.filled = self.waiting = 0
         self._prefix, self._back = b"", bytearray()
         self._body = self._front = _NOTHING
+
+    def _grow(self, needed: int) -> None:
+        size, old = self._size, self._body
+        while size // _TRUST >= needed:
+            size //= _TRUST
+        new = _allocate(size)
+        self._budget.hold_bytes(size - len(old))
+        new[: self.filled] = old[: self.filled]
+        self._body = new
 
     def _read_prefix(self) -> None:
         self.compressed, self._size = PREFIX.unpack(self._prefix)
