@@ -8,6 +8,7 @@ not part of the comparison.
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from itertools import pairwise
@@ -26,7 +27,7 @@ from benchmarks.repository import (
     scratch,
     tensors,
 )
-from benchmarks.servers import OURS, serve
+from benchmarks.servers import OURS, Server, serve
 
 SERVERS = ("tritoncore", "Triton")
 PROTOCOL_NAMES = {"http": "HTTP", "json": "HTTP JSON", "grpc": "gRPC", "stream": "gRPC stream"}
@@ -81,17 +82,24 @@ def write_models(repository: Path, wanted: set[str], *, wrap_onnx: bool) -> None
         add_python_model(repository, "decoupled", "stream", DECOUPLED, tensors(), *sizes)
 
 
+def start_both(
+    stack: ExitStack, peer: Path, models: set[str], flags: Sequence[str] = ()
+) -> dict[str, Server]:
+    servers = {}
+    for name, command in zip(SERVERS, [[*OURS, *flags], [f"{peer}/tritonserver"]], strict=True):
+        repository = stack.enter_context(scratch())
+        write_models(repository, models, wrap_onnx=name == "Triton")
+        servers[name] = stack.enter_context(serve(repository, command=command))
+    return servers
+
+
 def run_rounds(
     peer: Path, cases: list[tuple[str, str]], rounds: int, seconds: float, flags: list[str]
 ) -> Rounds:
     results: Rounds = defaultdict(lambda: defaultdict(list))
     wanted = {ROWS[row].model for row, _ in cases}
     with ExitStack() as stack:
-        servers = {}
-        for name, command in zip(SERVERS, [[*OURS, *flags], [f"{peer}/tritonserver"]], strict=True):
-            repository = stack.enter_context(scratch())
-            write_models(repository, wanted, wrap_onnx=name == "Triton")
-            servers[name] = stack.enter_context(serve(repository, command=command))
+        servers = start_both(stack, peer, wanted, flags)
         for number in range(rounds):
             for row, protocol in cases:
                 load = Load(peer, ROWS[row].model, protocol, ROWS[row].concurrency)
