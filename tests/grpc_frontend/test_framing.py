@@ -9,6 +9,7 @@ import pytest
 from hyperframe.frame import DataFrame, Frame
 
 from tests.grpc_frontend.toy import Toy, headers_for, options_for, prefixed
+from tritoncore_frontends.grpc.calls import Streaming
 from tritoncore_frontends.grpc.direct import frames
 from tritoncore_frontends.grpc.direct.connection import Connection
 from tritoncore_frontends.grpc.direct.fields import FieldDecoder, literal
@@ -144,6 +145,28 @@ def test_two_connections_read_the_same_however_their_bytes_are_cut(seed):
             assert wire.bodies() == bodies
             assert not wire.connection.calls
         assert toy.held == 0
+
+    asyncio.run(converse())
+
+
+def test_long_run_of_messages_leaves_the_loop_its_turns():
+    async def converse():
+        toy, heard = Toy(), []
+
+        def listen(call):
+            call.read()
+            return Mock(on_message=lambda message: (heard.append(message), call.read()))
+
+        toy.methods[b"/listen"] = Streaming(listen)
+        wire, messages = Wire(site_for(toy)), [b"%d" % number for number in range(1000)]
+        block = hpack.Encoder().encode(headers_for("/listen"))
+        wire.feed(GREETING + frame(frames.HEADERS, frames.END_HEADERS, 1, block))
+        wire.feed(frame(frames.DATA, 0, 1, b"".join(map(prefixed, messages[:-1]))))
+        wire.feed(frame(frames.DATA, frames.END_STREAM, 1, prefixed(messages[-1])))
+        assert 0 < len(heard) < 500
+        for _ in range(5):
+            await asyncio.sleep(0)
+        assert heard[:1001] == [*messages, None]
 
     asyncio.run(converse())
 

@@ -4,6 +4,7 @@ import select
 import socket
 import subprocess
 import threading
+import time
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
@@ -54,6 +55,22 @@ def test_tls(launch_with, identities, flag, admitted):
                     client.call("ServerLive")
     with Client(server) as plain, refused("UNAVAILABLE"):
         plain.call("ServerLive")
+
+
+def test_retired_tls_connection_delivers_its_last_reply(launch, tmp_path, identities):
+    certificate, key = identities["server"]
+    files = f"--grpc-server-cert={certificate}", f"--grpc-server-key={key}"
+    models = write_models(tmp_path / "models")
+    server = launch(models, "--grpc-use-ssl", *files, "--grpc-max-connection-age=100")
+    large = np.arange(3_000_000, dtype=np.int32)
+    with Client(server, grpc.ssl_channel_credentials(certificate.read_bytes())) as client:
+        message = request("puppet", "old", {"IN": large}, gated=True)
+        call = client.stub.ModelInfer.future(message, TIMEOUT)
+        client.wait_for("puppet", "old.started")
+        time.sleep(0.2)  # The client hides the GOAWAY from us.
+        client.open_gate("puppet", "old")
+        assert call.result().raw_output_contents == [large.tobytes()]
+        assert client.call("ServerLive").live
 
 
 def test_tls_mistakes_name_their_flag(identities):

@@ -101,7 +101,6 @@ class UnaryCall(Stream):
 
 class StreamCall(Stream):
     _wanted = False
-    _is_reading = False
     _session: Session | None = None
 
     def start(self, method: Streaming) -> None:
@@ -111,14 +110,8 @@ class StreamCall(Stream):
 
     def read(self) -> None:
         self._wanted = self.is_open
-        has_news = self.client_ended or (self._assembler and self._assembler.waiting)
-        if has_news and not self._is_reading:
-            self._connection.site.loop.call_soon(self._read)
-
-    def _read(self, data: memoryview | None = None) -> None:
-        self._is_reading = True
-        super()._read(data)
-        self._is_reading = False
+        if self.client_ended or (self._assembler and self._assembler.waiting):
+            self._read_soon()
 
     def _deliver(self, message: Incoming | None) -> None:
         if self._session:

@@ -188,11 +188,11 @@ class Connection(asyncio.BufferedProtocol):
         if self.transport.is_closing():
             return
         self.keeper.linger()
+        # Closing while the client still sends, if only window updates, would lose our last bytes.
         if self.transport.can_write_eof():
-            # Closing with bytes unread would reset the connection, and lose ours with it.
             with suppress(OSError):
                 self.transport.write_eof()
-        else:
+        elif violation:
             self.transport.close()
 
     def say_goodbye(self) -> None:

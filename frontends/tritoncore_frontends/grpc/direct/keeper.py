@@ -18,7 +18,7 @@ _IDLE_PING_SECS = 7200
 # Frames that get no work done draw on an allowance, which lets a client cancel every call at once.
 _ALLOWANCE = frames.MAX_CALLS + 4096
 _ALLOWANCE_PER_SEC = 4096
-_LINGER_SECS = 5.0
+_LINGER_SECS = 30.0
 
 
 class Keeper:

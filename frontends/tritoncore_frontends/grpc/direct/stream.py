@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 _INFLATE_STEP_BYTES = 4 << 20
 _COMPRESS_FROM_BYTES = 128
+# After this many of one stream's messages the loop's other work gets a turn.
+_MESSAGES_PER_TURN = 256
 
 
 class Stream(Outlet):
@@ -39,6 +41,8 @@ class Stream(Outlet):
     """Bytes received for which the client's window has not been given back."""
     _wanted = True
     """Whether the handler waits for a message, and none is being decompressed."""
+    _will_read = False
+    """Whether `_read` is under way or due, and so will find what has been put by."""
     _assembler: Assembler | None = None
     _stall_timer: asyncio.TimerHandle | None = None
     _held = 0
@@ -74,19 +78,25 @@ class Stream(Outlet):
         """Delivers the messages that are wanted: first those put by, then those in `data`."""
         site = self._connection.site
         assembler = self._assembler = self._assembler or Assembler(site.budget, site.max_size)
+        was_due, self._will_read = self._will_read, True
+        quota = 0 if was_due else _MESSAGES_PER_TURN
         try:
-            while self._wanted and (assembler.waiting or data):
+            while quota and self._wanted and (assembler.waiting or data):
+                quota -= 1
                 if assembler.waiting or not data:
                     message = assembler.take_waiting()
                 else:
                     message, data = assembler.take(data)
                 if message is not None:
                     self._on_message(message, assembler.compressed)
+            self._will_read = was_due
             if not self.is_open:
                 return
             if data:
                 assembler.put_by(data)
-            if self.client_ended and self._wanted:
+            if self._wanted and assembler.waiting:
+                self._read_soon()
+            elif self._wanted and self.client_ended:
                 if assembler.is_partway:
                     raise invalid("the call ended in the middle of a message")
                 self._wanted = False
@@ -99,6 +109,15 @@ class Stream(Outlet):
                 self._connection.sender.send(frames.window_update(self.id, taken))
             if assembler.is_partway and not self._stall_timer:
                 self._watch_upload(assembler, -1)
+
+    def _read_soon(self) -> None:
+        if not self._will_read:
+            self._will_read = True
+            self._connection.site.loop.call_soon(self._read_on)
+
+    def _read_on(self) -> None:
+        self._will_read = False
+        self._read()
 
     def _on_message(self, message: Incoming, compressed: int) -> None:
         self._wanted = False
