@@ -1,4 +1,4 @@
-"""Every test that takes a server runs once on each transport; on `aio`, as a slow test."""
+"""Every test that takes a server runs once on each transport."""
 
 import pytest
 
@@ -6,9 +6,7 @@ from tests.grpc_frontend.served import Client, write_models
 from tests.support.process import ServerProcess
 
 
-@pytest.fixture(
-    scope="package", params=["direct", "queue", pytest.param("aio", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="package", params=["direct", "queue", "aio"])
 def transport(request):
     return f"--grpc-transport={request.param}"
 
