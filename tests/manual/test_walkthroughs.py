@@ -66,7 +66,11 @@ def test_the_tutorial_ends_with_a_served_model(tmp_path):
     # Into a folder of its own, so that the test leaves its environment as it found it.
     site = str(tmp_path / "site")
     variables = {"PYTHONPATH": site}
-    shell(install.replace("pip install", 'pip install --no-deps --target "$PYTHONPATH"'), folder, **variables)
+    shell(
+        install.replace("pip install", 'pip install --no-deps --target "$PYTHONPATH"'),
+        folder,
+        **variables,
+    )
     with serving(serve, folder, **variables) as moved:
         outputs = json.loads(shell(moved(curl)))["outputs"]
     assert {each["name"]: each["data"] for each in outputs}["predict"] == ["setosa"]
