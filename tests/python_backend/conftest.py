@@ -6,6 +6,15 @@ from tests.python_backend.lab import Lab
 from tritoncore.backend import Window
 
 
+@pytest.fixture(scope="module", autouse=True)
+def shared_bytecode(tmp_path_factory):
+    """Where packages were installed without bytecode, every worker would compile NumPy anew."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
+        yield
+
+
 @pytest.fixture(scope="module")
 def module_lab(tmp_path_factory):
     settings = {

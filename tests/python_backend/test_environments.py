@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import venv
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,9 @@ async def execute(self, requests):
     """Exercises each part of the worker that could differ between versions."""
     import importlib.util
 
+    import c_python_backend_utils
+
+    assert c_python_backend_utils.Tensor is pb.Tensor
     tensor = pb.Tensor.from_dlpack("Y", requests[0].inputs()[0].to_dlpack())
     assert np.shares_memory(np.from_dlpack(tensor), tensor.as_numpy())
     assert (await kit.call("absent", 1).async_exec()).has_error()
@@ -125,6 +129,34 @@ def test_an_archive_is_unpacked_relocated_and_activated_once(lab, archive):
     assert Path(first["prefix"], "moved").read_text() == "x"
 
 
+def test_models_may_share_an_archive_that_lies_beside_them(archive):
+    setting = f"$$TRITON_MODEL_DIRECTORY/../{archive.name}"
+    with (
+        closing(Environments()) as shared,
+        shared.use(setting, archive.parent / "m") as environment,
+    ):
+        assert (environment.prefix / "moved").exists()
+
+
+def test_the_copy_of_a_killed_server_goes_and_that_of_a_live_one_stays(
+    archive, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    abandoned = tmp_path / "tritoncore-env-abandoned"
+    (abandoned / "bin").mkdir(parents=True)
+    (tmp_path / "kept/bin").mkdir(parents=True)
+    (tmp_path / "tritoncore-env-link").symlink_to(tmp_path / "kept")
+    with (
+        closing(Environments()) as one,
+        closing(Environments()) as other,
+        one.use(str(archive), tmp_path) as live,
+        other.use(str(archive), tmp_path),
+    ):
+        assert (live.prefix / "moved").exists()
+    assert not abandoned.exists()
+    assert (tmp_path / "kept/bin").exists()
+
+
 def test_unpacked_copies_go_when_outdated_and_at_the_end(archive, tmp_path):
     copy = shutil.copy(archive, tmp_path / "env.tar.gz")
     environments = Environments()
@@ -161,7 +193,6 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, monkeypatch, trick
     ("path", "words"),
     [
         ("$$TRITON_MODEL_DIRECTORY/absent", "does not exist"),
-        ("$$TRITON_MODEL_DIRECTORY/../elsewhere", "out of the model's folder"),
         ("$$TRITON_MODEL_DIRECTORY/1", "no bin/python"),
         ("$$TRITON_MODEL_DIRECTORY/config.pbtxt", "cannot be unpacked"),
     ],

@@ -63,12 +63,14 @@ def test_a_bad_parameter_fails_the_load_by_name(lab):
         lab.load(parameter("FORCE_CPU_ONLY_INPUT_TENSORS", "maybe"))
 
 
-def test_no_bytecode_is_written_so_a_quick_edit_is_seen(lab):
+def test_no_bytecode_is_written_so_a_quick_edit_is_seen(lab, monkeypatch):
     def execute(self, requests):
         import constants.values
 
         return [kit.reply(constants.values.ANSWER)]
 
+    monkeypatch.delenv("PYTHONPYCACHEPREFIX")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     for answer in (1, 2):
         files = {"constants/values.py": f"ANSWER = {answer}"}
         model = lab.load(execute, files=files, name="edited")
@@ -129,3 +131,21 @@ def test_thread_pools_share_the_budget_unless_the_user_sized_them(tmp_path, monk
     warnings = " ".join(r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
     assert "shm-default-byte-size has no effect" in warnings
     assert "colour has no effect" in warnings
+
+
+def test_the_backends_folder_and_the_working_directory_are_last_on_the_path(tmp_path, monkeypatch):
+    def execute(self, requests):
+        import colorsys
+
+        import in_backend
+        import in_cwd
+
+        return [kit.reply(in_backend.VALUE, in_cwd.VALUE, hasattr(colorsys, "VALUE"))]
+
+    (tmp_path / "backends/python").mkdir(parents=True)
+    (tmp_path / "models").mkdir()
+    for value, name in enumerate(["backends/python/in_backend.py", "in_cwd.py", "colorsys.py"], 1):
+        (tmp_path / name).write_text(f"VALUE = {value}")
+    monkeypatch.chdir(tmp_path)
+    with Lab(tmp_path / "models", backend_directory=str(tmp_path / "backends")) as lab:
+        assert lab.load(execute)(0) == [1, 2, 0]

@@ -172,5 +172,6 @@ def test_a_rescheduled_request_keeps_its_window_and_can_be_cancelled(lab):
     next(endless)
     assert settled(model, "endless", COUNT) <= COUNT + 1
     endless.close()
-    assert [y[0] for y in model.stream(50, id="next")] == list(range(50))
+    # A queue timeout does not apply to sequences, so it cannot end one between two turns.
+    assert [y[0] for y in model.stream(50, id="next", timeout_us=1)] == list(range(50))
     wait_until(lambda: model.pending() == 0)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -137,3 +138,10 @@ def test_a_recording_sender_keeps_copies():
     assert ([kit.result(r)[0] for r in sender.responses], sender.ended) == ([1, 2], True)
     sender.cancelled = True
     assert request.is_cancelled()
+
+
+def test_look_ups_take_a_models_own_stand_ins():
+    tensor = pb.Tensor(b"X", np.ones(1))
+    wrapper = SimpleNamespace(inputs=lambda: [tensor], output_tensors=lambda: [tensor])
+    for find in (pb.get_input_tensor_by_name, pb.get_output_tensor_by_name):
+        assert (find(wrapper, "X"), find(wrapper, "Y")) == (tensor, None)

@@ -179,7 +179,10 @@ def _unsigned(what: str, value: int) -> int:
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    for tensor in inference_request._inputs:
-        if tensor._name == name:
-            return tensor
+    try:
+        for tensor in inference_request._inputs:
+            if tensor._name == name:
+                return tensor
+    except AttributeError:  # A model's own stand-in for a request, which Triton takes too.
+        return next((each for each in inference_request.inputs() if each.name() == name), None)
     return None

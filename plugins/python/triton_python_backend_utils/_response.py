@@ -51,9 +51,13 @@ def _as_error(error: object) -> TritonError:
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    for tensor in inference_response._tensors:
-        if tensor._name == name:
-            return tensor
+    try:
+        for tensor in inference_response._tensors:
+            if tensor._name == name:
+                return tensor
+    except AttributeError:  # A model's own stand-in for a response, which Triton takes too.
+        tensors = inference_response.output_tensors()
+        return next((each for each in tensors if each.name() == name), None)
     return None
 
 

@@ -87,6 +87,8 @@ class Tensor:
 
 
 def _checked_name(name: object) -> str:
+    if isinstance(name, bytes):
+        name = name.decode()
     if not isinstance(name, str) or not name:
         raise TritonModelException(f"a tensor's name must be text that is not empty, not {name!r}")
     return name.encode().decode()  # A subclass, such as an enum's member, becomes plain text.

@@ -1,5 +1,6 @@
 """`EXECUTION_ENV_PATH`: finding, unpacking and activating a model's own Python environment."""
 
+import fcntl
 import os
 import shutil
 import site
@@ -10,13 +11,14 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tritoncore.backend import Code, ServingError
 
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
+_FOLDER_PREFIX = "tritoncore-env-"
 _ACTIVATE = 'for f in "$0"/etc/conda/activate.d/*.sh; do . "$f"; done; exec "$@"'
 
 
@@ -61,6 +63,32 @@ class _Archive:
     modified_ns: int
 
 
+class _Copy:
+    """A temporary folder, locked for as long as this process lives and wants it."""
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX))
+        self._descriptor = os.open(self.folder, os.O_RDONLY)
+        with suppress(OSError):  # Where nothing can be locked, nothing is swept either.
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        os.close(self._descriptor)
+
+
+def _sweep_abandoned_copies() -> None:
+    """Removes what this user's killed servers left behind."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*"):
+        with suppress(OSError), ExitStack() as stack:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, descriptor)
+            if os.fstat(descriptor).st_uid == os.getuid():
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if any(folder.iterdir()):  # An empty one may be about to get its lock.
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
 class Environments:
     """Used from loading threads.
 
@@ -71,7 +99,7 @@ class Environments:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._unpacking: dict[Path, threading.Lock] = {}
-        self._unpacked: dict[_Archive, Path] = {}
+        self._unpacked: dict[_Archive, _Copy] = {}
         self._users: Counter[_Archive] = Counter()
 
     @contextmanager
@@ -90,7 +118,7 @@ class Environments:
             with self._unpacking.setdefault(archive.path, threading.Lock()):
                 if archive not in self._unpacked:
                     self._unpacked[archive] = _unpack(archive.path)
-            yield Environment(self._unpacked[archive])
+            yield Environment(self._unpacked[archive].folder)
         finally:
             with self._lock:
                 self._users[archive] -= 1
@@ -104,12 +132,12 @@ class Environments:
                 if not self._users[archive]
                 and not (archive.path.is_file() and archive == _describe(archive.path))
             ]
-        for folder in outdated:
-            shutil.rmtree(folder, ignore_errors=True)
+        for copy in outdated:
+            copy.remove()
 
     def close(self) -> None:
         while self._unpacked:
-            shutil.rmtree(self._unpacked.popitem()[1], ignore_errors=True)
+            self._unpacked.popitem()[1].remove()
 
 
 def _refusal(problem: str) -> ServingError:
@@ -123,8 +151,6 @@ def _describe(path: Path) -> _Archive:
 
 def _locate(setting: str, model_folder: Path) -> Path:
     path = Path(os.path.normpath(setting.replace(_MODEL_DIRECTORY, str(model_folder)))).absolute()
-    if _MODEL_DIRECTORY in setting and not path.is_relative_to(model_folder):
-        raise _refusal(f"'{setting}' leads out of the model's folder")
     if not path.exists():
         raise _refusal(f"{path} does not exist")
     return path
@@ -142,10 +168,12 @@ def _safe_member(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None
     return (tarfile.tar_filter if member.issym() else tarfile.data_filter)(member, folder)
 
 
-def _unpack(archive: Path) -> Path:
+def _unpack(archive: Path) -> _Copy:
     if not hasattr(tarfile, "data_filter"):
         raise _refusal("unpacking an archive safely needs a server on Python 3.11.4 or later")
-    folder = Path(tempfile.mkdtemp(prefix="tritoncore-env-"))
+    _sweep_abandoned_copies()
+    copy = _Copy()
+    folder = copy.folder
     try:
         try:
             with tarfile.open(archive) as contents:
@@ -156,9 +184,9 @@ def _unpack(archive: Path) -> Path:
             raise _refusal(f"{archive} has no bin/python at its top; make it with conda-pack")
         _relocate(folder, archive)
     except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
+        copy.remove()
         raise
-    return folder
+    return copy
 
 
 def _relocate(folder: Path, archive: Path) -> None:

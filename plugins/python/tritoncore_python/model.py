@@ -58,6 +58,7 @@ class PythonModel:
         return asyncio.run_coroutine_threadsafe(work, self.context.backend.services.loop).result()
 
     def launch(self, model_file: Path, threads: int) -> Launch:
+        backend = self.context.backend
         file, root = self._code(model_file)
         variables = self._environment.variables()
         variables.setdefault("PYTHONIOENCODING", "utf-8:backslashreplace")
@@ -68,9 +69,10 @@ class PythonModel:
         settings: dict[str, str | int] = {
             "file": str(file),
             "root": str(root),
+            "backend_folder": str(backend.directory.absolute() / backend.name),
             "model_dir": str(self.directory),
             "device_inputs": self.options.device_inputs,
-            "window_bytes": self.context.backend.services.stream_window.nbytes,
+            "window_bytes": backend.services.stream_window.nbytes,
         }
         return Launch(self._environment.command(), variables, settings)
 

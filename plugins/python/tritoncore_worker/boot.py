@@ -1,6 +1,6 @@
 """The script that the server starts.
 
-It imports the worker's two packages by their location. The folder that holds them is usually the
+It imports the worker's packages by their location. The folder that holds them is usually the
 server's site-packages, which must not get on the path of another interpreter.
 """
 
@@ -25,6 +25,7 @@ if __name__ in ("__main__", "__mp_main__"):
         sys.exit("a model needs Python 3.9 or later, not " + sys.version.split()[0])
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _HERE]
     _import_package("triton_python_backend_utils")
+    _import_package("c_python_backend_utils")
     _import_package("tritoncore_worker")
 
 if __name__ == "__main__":

@@ -43,15 +43,16 @@ def _skip_bytecode_under(root: Path) -> None:
     sys.path_hooks.insert(0, hook)
 
 
-def load_model_class(file: Path, root: Path) -> Any:
+def load_model_class(file: Path, root: Path, backend_folder: str) -> Any:
     """`root` is the model's folder, or a Python-based backend's.
 
     As in Triton, the file is a module of a package named after its folder ("1.model"), so
-    relative imports work, and what lies beside it or in `root` can be imported by name.
+    relative imports work, and what lies beside it or in `root` can be imported by name. So can
+    what is in the backend's folder or the working directory, but they never shadow a package.
     """
     _skip_bytecode_under(root)
     folder = file.parent
-    sys.path += dict.fromkeys([str(folder), str(root)])
+    sys.path += dict.fromkeys([str(folder), str(root), backend_folder, ""])
     package = folder.name if folder.name.isdigit() else "triton_model"
     if (folder / "__init__.py").is_file():
         _run_module(package, folder / "__init__.py")

@@ -39,6 +39,7 @@ class Worker:
         self._channel = channel
         self._file = Path(settings["file"])
         self._root = Path(settings["root"])
+        self._backend_folder = str(settings["backend_folder"])
         self._device_inputs = bool(settings["device_inputs"])
         self._host = ServerHost(channel, settings["model_dir"], settings["window_bytes"])
         _host.current = self._host
@@ -146,7 +147,7 @@ class Worker:
 
     def _model_class(self) -> Any:
         if self._class is None:
-            self._class = load_model_class(self._file, self._root)
+            self._class = load_model_class(self._file, self._root, self._backend_folder)
         return self._class
 
     def _complete(self, config: str) -> str | None:
