@@ -137,6 +137,17 @@ def test_floats_are_shown_as_written(parse):
     assert parse_config_json(text) == config
 
 
+def test_json_enums_may_be_in_any_case(parse):
+    fields = {
+        "instanceGroup": [{"kind": "kind_cpu", "name": "kind_cpu"}],
+        "model_warmup": [{"inputs": {"data_type": {"data_type": "Type_Int8"}}}],
+    }
+    assert parse_config_json(json.dumps(fields)) == parse(
+        'instance_group { kind: KIND_CPU name: "kind_cpu" } '
+        'model_warmup { inputs { key: "data_type" value { data_type: TYPE_INT8 } } }'
+    )
+
+
 def test_json_may_use_protobufs_own_spelling():
     config = parse_config_json('{"maxBatchSize": "4", "input": [{"dims": ["-1"]}]}')
     assert (config.max_batch_size, config.input[0].dims) == (4, [-1])

@@ -48,13 +48,13 @@ SOUND = [
     control("kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING"),
     state("data_type: TYPE_FP32 dims: [ 0, 2 ] zero_data: true"),
     warmup(ZEROS, rows=4),
+    warmup(ZEROS) * 2,
     setting("staged_batches", 0) + setting("execute_timeout_secs", 0.5),
     setting("any_rank", "x") + setting("isolate_gpu", "True"),
 ]
 
 ERRORS = [
     ("input { data_type: TYPE_FP32 dims: [ 1 ] }", "input 2 has no name"),
-    ('input { name: "x" data_type: TYPE_FP32 dims: [ 1 ] }', "'x' is listed twice"),
     ('input { name: "z" dims: [ 1 ] }', "no data_type"),
     ('input { name: "z" data_type: 99 dims: [ 1 ] }', "99 is not a valid DataType"),
     (tensor(""), "no dims"),
@@ -78,8 +78,6 @@ ERRORS = [
     ("version_policy { specific {} }", "numbers of version folders"),
     ("instance_group { kind: KIND_CPU gpus: [ 0 ] }", "KIND_CPU lists gpus"),
     ('instance_group { profile: "0" }', "only TensorRT"),
-    ("instance_group { secondary_devices {} }", "secondary_devices"),
-    ("instance_group { rate_limiter { resources { count: 1 } } }", "no name"),
     ("dynamic_batching { preferred_batch_size: [ 8 ] }", "8 exceeds max_batch_size 4"),
     ("dynamic_batching { preferred_batch_size: [ 0 ] }", "below 1"),
     ("dynamic_batching { priority_levels: 2 }", "default_priority_level is 0"),
@@ -134,7 +132,20 @@ WARNINGS = [
     (tensor("dims: [ 0 ]"), "always empty"),
     ("instance_group { count: -1 }", "negative"),
     (BASE.splitlines()[2], "'y' is listed twice"),
-    (warmup(ZEROS, rows=0), "runs with 1"),
+    ('input { name: "x" data_type: TYPE_FP32 }', "'x' is listed twice"),
+    (warmup(ZEROS, rows=0), "is skipped"),
+    ('model_warmup { name: "empty" }', "is skipped"),
+    (warmup(f'{ZEROS} }} }} inputs {{ key: "q" value {{ {ZEROS}'), "unknown input 'q'"),
+    ('batch_input { source_input: "x" data_type: TYPE_FP32 }', "no target_name"),
+    ("instance_group { secondary_devices {} }", "secondary_devices has no effect"),
+    ("instance_group { rate_limiter { resources { count: 1 } } }", "no name"),
+    (setting("staged_batches", 1) * 2, "parameters has the key 'tritoncore.staged_batches' more"),
+    ('metric_tags [ { key: "ab" value: "1" }, { key: "a" "b" } ]', "key 'ab' more than once"),
+    (
+        "dynamic_batching { priority_levels: 1 default_priority_level: 1 "
+        "priority_queue_policy [ { key: 1 }, { key: 1 } ] }",
+        "priority_queue_policy has the key 1 more than once",
+    ),
 ]
 
 
@@ -160,6 +171,7 @@ def test_one_fault_gives_one_problem_on_its_line(parse, config_file, severity, t
         ('backend: "../../tmp"', "not the name of a backend"),
         ('backend: "tensorrt" platform: "onnxruntime_onnx"', "does not belong"),
         ('backend: "tensorrt" input { is_non_linear_format_io: true }', "not supported"),
+        ('backend: "tensorrt" instance_group { secondary_devices {} }', "NVDLA"),
         ('platform: "python"', "not a platform"),
         ("max_batch_size: -1", "negative"),
         ('platform: "ensemble"', "needs steps"),
@@ -195,6 +207,13 @@ def test_every_problem_is_found_at_its_own_field(parse, config_file):
         9,
         14,
     ]
+
+
+def test_what_the_warnings_call_ignored_is_removed(parse):
+    again = 'output { name: "y" data_type: TYPE_INT8 dims: [ 1 ] }'
+    config = parse(f"{BASE} {again} model_warmup {{}} {warmup(ZEROS)}")
+    assert len(require_valid(config)) == 2
+    assert config == parse(BASE + warmup(ZEROS))
 
 
 def test_a_partial_config_passes_only_before_completion(parse):

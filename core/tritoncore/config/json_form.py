@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from google.protobuf import json_format
-from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
 from tritoncore.config.problems import config_error
@@ -22,10 +22,29 @@ def parse_config_json(text: str) -> ModelConfig:
     if not isinstance(fields, dict):
         raise config_error((), "the config is not a JSON object", fix)
     try:
-        return json_format.ParseDict(fields, ModelConfig())
+        return json_format.ParseDict(_upper_enums(fields, ModelConfig.DESCRIPTOR), ModelConfig())
     except Exception as error:  # Odd values escape protobuf as several built-in exceptions.
         reason = shorten(str(error).partition("\n")[0]).rstrip(".")
         raise config_error((), f"the config does not fit the schema: {reason}", fix) from None
+
+
+def _upper_enums(given: Any, descriptor: Descriptor) -> Any:
+    """Triton reads an enum's values in any case. Whatever does not fit is left to protobuf."""
+    if isinstance(given, list):
+        return [_upper_enums(item, descriptor) for item in given]
+    if not isinstance(given, dict):
+        return given
+    is_map = descriptor.GetOptions().map_entry
+    fields = {**descriptor.fields_by_camelcase_name, **descriptor.fields_by_name}
+    result = {}
+    for key, value in given.items():
+        field = fields.get("value" if is_map else key)
+        if field and field.message_type:
+            value = _upper_enums(value, field.message_type)
+        elif field and field.enum_type and isinstance(value, str):
+            value = value.upper()
+        result[key] = value
+    return result
 
 
 def config_to_dict(config: ModelConfig) -> dict[str, Any]:

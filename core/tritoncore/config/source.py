@@ -109,6 +109,27 @@ def locate(problems: Iterable[Problem], path: Path | None) -> list[Problem]:
     )
 
 
+def repeated_keys(path: Path | None) -> list[Problem]:
+    """Protobuf keeps only the last entry with a map's key, and says nothing."""
+    if path is None:
+        return []
+    try:
+        source = Source.read(path)
+    except ConfigError:
+        return []
+    return [
+        Problem(
+            Severity.WARNING,
+            f"{name} has the key {shorten(repr(key))} more than once, so only the last counts",
+            "remove the others",
+            path,
+            line,
+            source.quote(line),
+        )
+        for name, key, line in _scan(source).repeats
+    ]
+
+
 @dataclass
 class _Block:
     """A message whose closing brace the scanner has yet to reach."""
@@ -118,6 +139,8 @@ class _Block:
     current: FieldDescriptor | None = None
     lines: dict[FieldPath, int] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
+    repeats: list[tuple[str, str | int, int]] = field(default_factory=list)
+    """The map, key and line of each entry, at any depth, that replaces an earlier one."""
 
     @property
     def is_map_entry(self) -> bool:
@@ -126,6 +149,10 @@ class _Block:
 
 def field_lines(source: Source) -> dict[FieldPath, int]:
     """The line of every field in a text that protobuf accepts."""
+    return _scan(source).lines
+
+
+def _scan(source: Source) -> _Block:
     stack = [_Block(ModelConfig.DESCRIPTOR)]
     for token in source.tokens():
         block = stack[-1]
@@ -137,11 +164,12 @@ def field_lines(source: Source) -> dict[FieldPath, int]:
             block.current = block.descriptor.fields_by_name[token.text]
             block.lines.setdefault((token.text,), token.line)
         elif block.is_map_entry and block.current and block.current.name == "key":
-            if token.is_string:
-                block.label = token.text[1:-1]
+            if token.is_string:  # Strings in a row are joined.
+                start = block.label if isinstance(block.label, str) else ""
+                block.label = start + token.text[1:-1]
             elif token.text.isdecimal():
                 block.label = int(token.text[:20])
-    return stack[0].lines
+    return stack[0]
 
 
 def _open(parent: _Block, line: int) -> _Block:
@@ -158,6 +186,9 @@ def _close(block: _Block, parent: _Block) -> None:
     prefix: FieldPath = (parent.current.name,)
     if parent.current.is_repeated:
         prefix += (block.label,)
+    parent.repeats += block.repeats
+    if block.is_map_entry and ("key",) in block.lines and prefix in parent.lines:
+        parent.repeats.append((parent.current.name, block.label, block.lines[("key",)]))
     for path, line in block.lines.items():
         # A map's value stands directly under its key: ("parameters", "name", "string_value").
         parent.lines[prefix + (path[1:] if block.is_map_entry else path)] = line

@@ -12,7 +12,7 @@ from tritoncore.config.rules.scheduling import check_scheduling
 from tritoncore.config.rules.tensors import check_tensors
 from tritoncore.config.rules.warmup import check_warmup
 from tritoncore.config.schema import ModelConfig
-from tritoncore.config.source import locate
+from tritoncore.config.source import locate, repeated_keys
 
 
 def validate_config(
@@ -34,11 +34,23 @@ def validate_config(
     check_fields(config, report)
     if is_ensemble(config):
         report.problems += check_ensemble(config, lambda name, version: None)
-    return locate(report.problems, source)
+    return locate([*report.problems, *repeated_keys(source)], source)
 
 
 def require_valid(
     config: ModelConfig, *, source: Path | None = None, complete: bool = True
 ) -> list[Problem]:
-    """Raise ConfigError if `validate_config` finds errors; otherwise return its warnings."""
-    return raise_errors(validate_config(config, source=source, complete=complete))
+    """Raise ConfigError if `validate_config` finds errors; otherwise return its warnings.
+
+    Entries that the warnings say are ignored are removed, so that nothing later meets them.
+    """
+    warnings = raise_errors(validate_config(config, source=source, complete=complete))
+    for tensors in (config.input, config.output):
+        names = [tensor.name for tensor in tensors]
+        for index in reversed(range(len(names))):
+            if names.index(names[index]) < index:
+                del tensors[index]
+    for index in reversed(range(len(config.model_warmup))):
+        if not config.model_warmup[index].batch_size:
+            del config.model_warmup[index]
+    return warnings

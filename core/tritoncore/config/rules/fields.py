@@ -24,6 +24,7 @@ NO_EFFECT = {
 # Fields that only some of our backends read. Other backends are left to judge for themselves.
 _OUR_BACKENDS = ("onnxruntime", "tensorrt", "python")
 READ_ONLY_BY = {
+    "instance_group.secondary_devices": ("tensorrt",),  # Which refuses it.
     "input.is_non_linear_format_io": ("tensorrt",),  # Which refuses it.
     "output.is_non_linear_format_io": ("tensorrt",),
     "model_operations.op_library_filename": ("onnxruntime",),

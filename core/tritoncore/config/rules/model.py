@@ -107,13 +107,13 @@ def _check_group(
     if group.profile and config.backend in ("onnxruntime", "python"):
         message = "only TensorRT models have optimisation profiles"
         report.error((*field, "profile"), message, "remove `profile`")
-    if group.secondary_devices:
+    if group.secondary_devices and config.backend not in ("onnxruntime", "python"):
         message = "secondary_devices (NVDLA) is not supported"
         report.error((*field, "secondary_devices"), message, "build the model for the GPU alone")
     for index, resource in enumerate(group.rate_limiter.resources):
         if not resource.name:
             where = (*field, "rate_limiter", "resources", index)
-            report.error(where, "a rate limiter resource has no name", 'add name: "..."')
+            report.warn(where, "a rate limiter resource has no name", 'add name: "..."')
 
 
 def _check_metrics(config: ModelConfig, report: Report) -> None:

@@ -10,15 +10,16 @@ from tritoncore.config.tensors import Tensor, type_name
 
 def check_tensors(config: ModelConfig, report: Report, *, complete: bool) -> None:
     for kind in ("input", "output"):
-        seen: dict[str, Tensor] = {}
+        seen = set()
         for index, tensor in enumerate(getattr(config, kind)):
             field, label = (kind, index), f"{kind} '{tensor.name}'"
             if not tensor.name:
                 report.error(field, f"{kind} {index + 1} has no name", 'add name: "..."')
             elif tensor.name in seen:
-                note = report.warn if tensor == seen[tensor.name] else report.error
-                note(field, f"{label} is listed twice", "remove or rename one")
-            seen[tensor.name] = tensor
+                message = f"{label} is listed twice, so only the first counts"
+                report.warn(field, message, "remove or rename one")
+                continue
+            seen.add(tensor.name)
             _check_tensor(tensor, field, label, report, complete)
             if tensor.is_shape_tensor and config.backend in ("onnxruntime", "python"):
                 message = f"{label} is marked as a shape tensor, which only TensorRT has"
@@ -84,7 +85,7 @@ def _check_batch_inputs(config: ModelConfig, report: Report, complete: bool) -> 
             message = f"a batch_input cannot be {type_name(entry.data_type)}"
             report.error((*field, "data_type"), message, "use TYPE_INT32, TYPE_INT64 or TYPE_FP32")
         if not entry.target_name:
-            report.error(field, "a batch_input has no target_name", "name the model's input")
+            report.warn(field, "a batch_input has no target_name", "name the model's input")
         for name in entry.target_name:
             if name in taken:
                 message = f"batch_input '{name}' is already an input"

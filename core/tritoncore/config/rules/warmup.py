@@ -12,12 +12,13 @@ from tritoncore.config.tensors import (
 
 
 def check_warmup(config: ModelConfig, report: Report, *, complete: bool) -> None:
-    inputs = {tensor.name: tensor for tensor in config.input}
+    inputs = {tensor.name: tensor for tensor in reversed(config.input)}
     known = [*inputs, *supplied_inputs(config)]
     for index, sample in enumerate(config.model_warmup):
         field, label = ("model_warmup", index), f"warm-up sample '{sample.name}'"
         if sample.batch_size == 0:
-            report.warn(field, f"{label} has no batch_size, so it runs with 1", "add batch_size: 1")
+            report.warn(field, f"{label} has no batch_size, so it is skipped", "add batch_size: 1")
+            continue
         if (complete or config.max_batch_size) and sample.batch_size > max(
             config.max_batch_size, 1
         ):
@@ -33,7 +34,7 @@ def check_warmup(config: ModelConfig, report: Report, *, complete: bool) -> None
         for name in sorted(sample.inputs):
             where = (*field, "inputs", name)
             if complete and name not in known:
-                report.error(where, f"{label} has an unknown input '{name}'", suggest(name, known))
+                report.warn(where, f"{label} has an unknown input '{name}'", suggest(name, known))
             described = f"input '{name}' of {label}"
             _check_input(config, sample.inputs[name], inputs.get(name), where, described, report)
 
