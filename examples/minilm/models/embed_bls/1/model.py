@@ -8,8 +8,9 @@ import asyncio
 from pathlib import Path
 
 import numpy as np
-import triton_python_backend_utils as pb_utils
 from tokenizers import Padding, Tokenizer, Truncation
+
+import triton_python_backend_utils as pb_utils
 
 MINILM_MAX_BATCH_SIZE = 4
 

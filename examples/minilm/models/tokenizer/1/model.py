@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import numpy as np
-import triton_python_backend_utils as pb_utils
 from tokenizers import Padding, Tokenizer, Truncation
+
+import triton_python_backend_utils as pb_utils
 
 
 class TritonPythonModel:
