@@ -36,7 +36,6 @@ def test_tritons_parameters_reach_the_session(load):
         parameter("enable_mem_pattern", "false"),
         parameter("session.use_device_allocator_for_initializers", 1),
         parameter("session.intra_op.allow_spinning", 1),
-        parameter("memory.enable_memory_arena_shrinkage", "cpu:0"),
     ).state.options
     session = options.for_session(2)
     assert session.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -46,7 +45,30 @@ def test_tritons_parameters_reach_the_session(load):
     assert not session.enable_mem_pattern
     assert session.get_session_config_entry("session.use_device_allocator_for_initializers") == "1"
     assert session.get_session_config_entry("session.intra_op.allow_spinning") == "1"
-    assert options.for_run().get_run_config_entry("memory.enable_memory_arena_shrinkage") == "cpu:0"
+
+
+def test_only_the_arenas_that_a_session_has_are_shrunk(load, instances):
+    key = "memory.enable_memory_arena_shrinkage"
+    both = parameter(key, "cpu;gpu:0;gpu:1")
+    options = load(both).state.options
+    assert options.for_run(None).get_run_config_entry(key) == "cpu:0"
+    assert options.for_run(1).get_run_config_entry(key) == "cpu:0;gpu:1"
+
+    (instance,) = instances(load(both, parameter("enable_mem_arena", 0)), 1)
+    outputs, inputs = {}, {"x": np.ones((1, 2), np.float32)}
+    batch = MagicMock(output_names=lambda: ["y"], run=lambda model: outputs.update(model(inputs)))
+    instance.execute(batch)
+    assert outputs["y"].tolist() == [[-1, -1]]
+
+
+def test_a_speed_up_that_cannot_be_had_is_a_warning(load, caplog, monkeypatch):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [CPU])
+    wanted = accelerator("openvino", "cpu"), accelerator("cuda", enable_cuda_graph=1)
+    options = load(accelerators(*wanted)).state.options
+    assert options.providers(None) == [(CPU, {})]
+    assert options.providers(0) == [(CUDA, {"device_id": "0"})]
+    assert caplog.text.count("openvino accelerator has no effect") == 1
+    assert caplog.text.count("enable_cuda_graph has no effect") == 1
 
 
 def test_accelerators_become_providers_on_the_instances_gpu(load):
@@ -95,9 +117,8 @@ def test_accelerators_become_providers_on_the_instances_gpu(load):
         (parameter("execution_mode", "parallel"), "execution_mode is 'parallel'"),
         (accelerators(accelerator("rocm")), "use cuda or tensorrt"),
         (accelerators(accelerator("dnnl", "cpu")), "use openvino"),
-        (accelerators(accelerator("openvino", "cpu")), "OpenVINO provider did not load"),
         (accelerators(accelerator("cuda", device_id=1)), "cannot set device_id"),
-        (accelerators(accelerator("cuda", enable_cuda_graph=1)), "enable_cuda_graph is not"),
+        (parameter("memory.enable_memory_arena_shrinkage", "ram"), "such as cpu:0"),
         (accelerators(accelerator("tensorrt", precision_mode="FP4")), "precision_mode is 'FP4'"),
         (accelerators(accelerator("tensorrt", workspace=1)), "no parameter 'workspace'"),
         ('model_operations { op_library_filename: "missing_ops.so" }', "missing_ops.so"),

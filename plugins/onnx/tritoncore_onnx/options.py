@@ -1,12 +1,13 @@
 """Turns Triton's parameters, accelerators and backend settings into ONNX Runtime's options."""
 
 import difflib
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tritoncore.backend import BackendContext, Code, ModelConfig, ModelContext, ServingError
+from tritoncore.backend import BackendContext, Code, ModelContext, ServingError
 from tritoncore_onnx.library import global_pool, ort
 
 Provider: TypeAlias = tuple[str, dict[str, str]]
@@ -89,7 +90,7 @@ class ModelOptions:
         self._parallel = _switch(parameters, "execution_mode", default=False)
         self._arena = _switch(parameters, "enable_mem_arena", default=True)
         self._pattern = _switch(parameters, "enable_mem_pattern", default=True)
-        self._shrink_arenas = parameters.get(_SHRINK_ARENAS, "")
+        self._shrink_arenas = _arenas(parameters.get(_SHRINK_ARENAS, ""))
         self._level = model.config.optimization.graph.level
         self._libraries = list(model.config.model_operations.op_library_filename)
         self._entries = {
@@ -98,8 +99,8 @@ class ModelOptions:
             "session.inter_op.allow_spinning": "0",
             **{k: v for k, v in parameters.items() if k.startswith(_SESSION_ENTRY_PREFIXES)},
         }
-        self._cpu_providers = _cpu_providers(model.config)
-        self._gpu_providers = _gpu_providers(model.config, parameters)
+        self._cpu_providers = _cpu_providers(model)
+        self._gpu_providers = _gpu_providers(model)
 
     def providers(self, device_id: int | None) -> list[Provider]:
         """In order of preference. ONNX Runtime adds the CPU for nodes that none of them has."""
@@ -132,12 +133,14 @@ class ModelOptions:
             options.register_custom_ops_library(library)
         return options
 
-    def for_run(self) -> Any:
+    def for_run(self, device_id: int | None) -> Any:
         options = ort.RunOptions()
         # The caller is told of a failed run; ONNX Runtime need not print it as well.
         options.log_severity_level = 4
-        if self._shrink_arenas:
-            options.add_run_config_entry(_SHRINK_ARENAS, self._shrink_arenas)
+        # To name an arena that the session lacks would fail every run.
+        present = {f"gpu:{device_id}", "cpu:0"} if self._arena else {f"gpu:{device_id}"}
+        if arenas := self._shrink_arenas & present:
+            options.add_run_config_entry(_SHRINK_ARENAS, ";".join(sorted(arenas)))
         return options
 
 
@@ -154,16 +157,22 @@ def _warn_of_unused_settings(model: ModelContext) -> None:
         model.logger.warning("its thread counts have no effect beside %s", _GLOBAL_POOL)
 
 
-def _cpu_providers(config: ModelConfig) -> list[Provider]:
+def _cpu_providers(model: ModelContext) -> list[Provider]:
     providers: list[Provider] = []
-    for accelerator in config.optimization.execution_accelerators.cpu_execution_accelerator:
+    for accelerator in model.config.optimization.execution_accelerators.cpu_execution_accelerator:
         if accelerator.name != "openvino":
             raise invalid(f"unknown cpu_execution_accelerator '{accelerator.name}'; use openvino")
-        providers.append((OPENVINO, {"device_type": "CPU", **accelerator.parameters}))
+        if OPENVINO in ort.get_available_providers():
+            providers.append((OPENVINO, {"device_type": "CPU", **accelerator.parameters}))
+        else:
+            model.logger.warning(
+                "the openvino accelerator has no effect without onnxruntime-openvino"
+            )
     return [*providers, (CPU, {})]
 
 
-def _gpu_providers(config: ModelConfig, parameters: Mapping[str, str]) -> list[Provider]:
+def _gpu_providers(model: ModelContext) -> list[Provider]:
+    config, parameters = model.config, model.parameters
     providers: list[Provider] = []
     cuda = {key: parameters[key] for key in _CUDA_PARAMETERS if key in parameters}
     for accelerator in config.optimization.execution_accelerators.gpu_execution_accelerator:
@@ -173,7 +182,8 @@ def _gpu_providers(config: ModelConfig, parameters: Mapping[str, str]) -> list[P
         for key in ("enable_cuda_graph", "trt_cuda_graph_enable"):
             # A replayed graph would read and write the buffers of an earlier request.
             if _switch(given, key, default=False):
-                raise invalid(f"{key} is not supported; the tensorrt backend has CUDA graphs")
+                model.logger.warning("%s has no effect; the tensorrt backend has CUDA graphs", key)
+                del given[key]
         if accelerator.name == "cuda":
             cuda |= given
         elif accelerator.name == "tensorrt":
@@ -205,6 +215,13 @@ def _tensorrt_options(given: Mapping[str, str]) -> dict[str, str]:
                 "max_workspace_size_bytes, int8_* and trt_*"
             )
     return options
+
+
+def _arenas(listed: str) -> set[str]:
+    entries = [entry for entry in listed.replace(" ", "").split(";") if entry]
+    if not all(re.fullmatch(r"(cpu|gpu)(:\d+)?", entry) for entry in entries):
+        raise invalid(f"{_SHRINK_ARENAS} is '{listed}'; write a list such as cpu:0;gpu:0")
+    return {entry if ":" in entry else f"{entry}:0" for entry in entries}
 
 
 def _count(settings: Mapping[str, str], key: str) -> int:

@@ -29,7 +29,7 @@ class Runner:
     ) -> None:
         self._session = session
         self._graph = graph
-        self._run_options = options.for_run()
+        self._run_options = options.for_run(device_id)
         self._device_id = device_id
         self._string_outputs = {value.name for value in graph.outputs if value.dtype == _BYTES}
         self._bf16_outputs = {value.name for value in graph.outputs if value.dtype == _BF16}
