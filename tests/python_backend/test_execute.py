@@ -251,3 +251,15 @@ def test_a_signal_handler_may_log_in_the_middle_of_a_write(lab):
         return [kit.reply(1)]
 
     assert lab.load(execute).submit(0).result(30) == [1]
+
+
+def test_an_async_model_may_run_the_loop_of_initialize_on_its_own_thread(lab):
+    def initialize(self, args):
+        self.loop = asyncio.get_event_loop()
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+
+    async def execute(self, requests):
+        work = asyncio.run_coroutine_threadsafe(asyncio.sleep(0, 7), self.loop)
+        return [kit.reply(await asyncio.wrap_future(work), asyncio.get_running_loop() is self.loop)]
+
+    assert lab.load(initialize, execute)(0) == [7, False]

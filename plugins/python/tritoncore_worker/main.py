@@ -169,9 +169,13 @@ class Worker:
             self._event_loop()  # What the model makes now must belong to the loop that runs it.
         config = json.loads(args["model_config"])
         self._host.uses_gpu = args["model_instance_kind"] != "CPU"
+        threads = set(threading.enumerate())
         model = model_class()
-        if hasattr(model, "initialize"):
-            self._resolve(model.initialize(args))
+        outcome = model.initialize(args) if hasattr(model, "initialize") else None
+        if isinstance(outcome, Awaitable):
+            self._resolve(outcome)
+        elif not threads.issuperset(threading.enumerate()):
+            self._loop = None  # Triton leaves that loop to the model, whose thread may run it.
         self._model = model
         if not callable(getattr(model, "execute", None)):
             raise TritonModelException(f"TritonPythonModel in {self._file} has no execute method")
