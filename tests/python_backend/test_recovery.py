@@ -47,6 +47,17 @@ def fragile():
     return initialize, execute
 
 
+def test_a_worker_outlives_sigterm_but_its_forked_children_do_not(lab):
+    def execute(self, requests):
+        os.kill(os.getpid(), signal.SIGTERM)
+        if (child := os.fork()) == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+            os._exit(0)
+        return [kit.reply(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))]
+
+    assert list(lab.load(execute)(0)) == [-signal.SIGTERM]
+
+
 def test_each_kind_of_death_is_named_and_the_worker_is_replaced(lab, caplog):
     model = lab.load(*fragile())
     model.open("die")

@@ -141,7 +141,7 @@ def test_each_instance_is_warmed(serve, models):
 
 
 def test_failed_warm_up_fails_the_load(serve, models):
-    adder(models, "m", 1, warmup("random_data: true"))
+    adder(models, "m", 1, warmup("random_data: true", "batch_size: 1"))
     server = serve()
     server.backend.before["execute m+1"] = lambda: 1 / 0
     with pytest.raises(ServingError, match="warm-up sample 'first' failed"):

@@ -32,7 +32,7 @@ def read_samples(folder: Path, config: ModelConfig) -> list[Sample]:
             row = _row(folder, config, sample)
         except ServingError as error:
             raise invalid(f"warm-up sample '{sample.name}': {error.message}") from None
-        samples.append(Sample(sample.name, sample.count or 1, sample.batch_size or 1, row))
+        samples.append(Sample(sample.name, sample.count or 1, sample.batch_size, row))
     return samples
 
 

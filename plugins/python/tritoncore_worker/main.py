@@ -228,6 +228,12 @@ def _end_with_server(lifeline: int) -> None:
         os.killpg(0, signal.SIGKILL)
 
 
+def _leave_worker() -> None:
+    """A forked child shares the sockets but must never use them, and ends like any process."""
+    vars(_host).pop("current", None)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def _exit(status: int) -> NoReturn:
     """Without waiting for the model's threads, which nothing would ever stop."""
     atexit._run_exitfuncs()
@@ -244,11 +250,13 @@ def main() -> NoReturn:
         os.set_inheritable(descriptor, False)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
+    # systemd sends SIGTERM to every process at once, and the server still has requests to finish.
+    # A handler, unlike SIG_IGN, is not passed on to the programs that a model runs.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=_end_with_server, args=[lifeline], daemon=True).start()
 
     channel = Channel(*connection)
-    # A forked child shares the sockets but must never use them.
-    os.register_at_fork(after_in_child=lambda: vars(_host).pop("current", None))
+    os.register_at_fork(after_in_child=_leave_worker)
     try:
         Worker(channel, settings).serve()
     except SystemExit as request:
