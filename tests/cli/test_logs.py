@@ -34,9 +34,9 @@ def test_tritons_formats(lines, name, head):
     assert re.fullmatch(rf"{head} \d+ test_logs.py:\d+\] \[echo\] 100% é", *lines())
 
 
-def test_text_cannot_pass_for_a_record_or_drive_a_terminal(lines, monkeypatch):
+def test_text_cannot_pass_for_a_record_or_drive_a_terminal(lines, monkeypatch, caplog):
     # pytest would keep the lone surrogate for its report, which it then cannot send or print.
-    monkeypatch.setattr(logging.getLogger(), "handlers", logging.getLogger().handlers[-1:])
+    monkeypatch.setattr(type(caplog.handler), "emit", lambda *_: None)
     logger.info("a\nE0101 forged\r\x1b[2J\u2028\udcff")
     assert lines()[1:] == [r"    E0101 forged\r\x1b[2J\u2028\udcff"]
 
