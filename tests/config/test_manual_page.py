@@ -7,7 +7,9 @@ from tritoncore.config import validate_config
 from tritoncore.config.rules.fields import NO_EFFECT
 from tritoncore.config.rules.parameters import SETTINGS
 
-PAGE = (Path(__file__).parents[2] / "docs/model-configuration.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "model-configuration.md").read_text()
+DIFFERENCES = (DOCS / "moving-from-triton.md").read_text()
 
 
 def test_its_examples_are_sound(parse):
@@ -18,4 +20,6 @@ def test_its_examples_are_sound(parse):
 
 @pytest.mark.parametrize("name", [*SETTINGS, *NO_EFFECT])
 def test_it_lists_every_setting_and_every_field_without_effect(name):
-    assert f"{name.removeprefix('sequence_batching.')}`" in PAGE
+    assert f"{name.removeprefix('sequence_batching.')}`" in (
+        PAGE if name in SETTINGS else DIFFERENCES
+    )
