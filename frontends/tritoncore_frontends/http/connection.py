@@ -159,8 +159,9 @@ class Connection(HttpToolsProtocol):
         self._take(memoryview(data)[parsed:])
         upload = self._upload
         if upload is not None and upload.missing and self.scheme == "http" and _HAS_READV:
-            upload.read_from(self.transport.get_extra_info("socket").fileno())
-            self._accept_if_whole(upload)
+            if (raw := self.transport.get_extra_info("socket")) is not None:
+                upload.read_from(raw.fileno())
+                self._accept_if_whole(upload)
         elif was_idle and self._incoming is None and len(self._waiting) == 1:
             self._last_head.remember(data, self._waiting[0])
 
