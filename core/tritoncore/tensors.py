@@ -80,6 +80,11 @@ def on_host(tensor: Tensor) -> Array:
     return tensor if isinstance(tensor, np.ndarray) else tensor.to_host()
 
 
+def zeros(shape: Sequence[int], dtype: DType) -> Array:
+    """For BYTES, empty strings."""
+    return np.full(shape, b"", dtype) if dtype.hasobject else np.zeros(shape, dtype)
+
+
 def size_in_bytes(tensor: Tensor) -> int:
     if isinstance(tensor, np.ndarray) and tensor.dtype.hasobject:
         return sum(map(len, tensor.flat)) + _LENGTH.size * tensor.size

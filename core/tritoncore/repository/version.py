@@ -15,6 +15,7 @@ from tritoncore.devices.placement import Placement, place
 from tritoncore.errors import ServingError, as_serving_error
 from tritoncore.repository import layout, warmup
 from tritoncore.repository.backends import Backends, OpenBackend
+from tritoncore.repository.initial_state import read_initial_state
 from tritoncore.repository.revision import Revision
 from tritoncore.repository.services import ModelServices, WaitingFor
 from tritoncore.repository.threads import finish_all, in_thread
@@ -24,7 +25,6 @@ from tritoncore.scheduling import (
     ServedModel,
     drain,
     execute_timeout,
-    read_initial_state,
     remove_instance,
     warm_up,
 )

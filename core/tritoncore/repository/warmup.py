@@ -10,7 +10,7 @@ from tritoncore.config.schema import ModelConfig, ModelInput, ModelWarmup
 from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest
 from tritoncore.repository.layout import read_file
-from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, Array, from_raw
+from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, Array, from_raw, zeros
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,8 @@ def _values(folder: Path, name: str, given: ModelWarmup.Input) -> Array:
             # Triton takes the start of a file that holds more.
             raw = raw[: math.prod(shape) * dtype.itemsize]
         return from_raw(name, DATATYPES[dtype], shape, raw)
-    if dtype.hasobject:
-        return np.full(shape, b"", object)
-    if not given.random_data:
-        return np.zeros(shape, dtype)
+    if dtype.hasobject or not given.random_data:
+        return zeros(shape, dtype)
     # Random bytes would make NaNs, and token ids far outside any vocabulary.
     values = np.random.default_rng(0).random(shape, np.float32)
     return np.asarray(values.round() if dtype.kind in "biu" else values).astype(dtype)

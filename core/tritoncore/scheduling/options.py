@@ -22,7 +22,3 @@ def staged_batches(config: ModelConfig, settings: Settings) -> int | None:
 def max_unfinished_requests(config: ModelConfig) -> int:
     """0 for no limit."""
     return int(_option(config, "max_unfinished_requests") or 0)
-
-
-def any_rank_tensors(config: ModelConfig) -> set[str]:
-    return {name.strip() for name in _option(config, "any_rank").split(",")} - {""}

@@ -1,7 +1,6 @@
 """The tensors that the server adds to a sequence's requests: controls and implicit state."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from tritoncore.config.schema import ModelConfig, ModelSequenceBatching
 from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest
 from tritoncore.scheduling.job import Job, ignore
-from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, Array, DType, Tensor, from_raw
+from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, Array, DType, Tensor, zeros
 
 Control = ModelSequenceBatching.Control
 
@@ -18,35 +17,6 @@ Control = ModelSequenceBatching.Control
 def _frozen(array: Array) -> Array:
     array.flags.writeable = False
     return array
-
-
-def _zeros(shape: tuple[int, ...], dtype: DType) -> Array:
-    return np.full(shape, b"", dtype) if dtype.hasobject else np.zeros(shape, dtype)
-
-
-def _initial_value(state: ModelSequenceBatching.State, directory: Path) -> Array:
-    dtype = CONFIG_DTYPES[state.data_type]
-    if not state.initial_state:
-        # Triton leaves the values undefined, and gives variable dimensions the size 1.
-        return _zeros(tuple(abs(size) for size in state.dims), dtype)
-    initial = state.initial_state[0]
-    shape = tuple(initial.dims)
-    if not initial.data_file:
-        return _zeros(shape, dtype)
-    folder = directory / "initial_state"
-    if Path(initial.data_file).is_absolute() or ".." in Path(initial.data_file).parts:
-        raise invalid(f"the initial state file '{initial.data_file}' lies outside {folder}")
-    try:
-        raw = (folder / initial.data_file).read_bytes()
-    except OSError as error:
-        raise invalid(f"cannot read the initial state of '{state.input_name}': {error}") from None
-    return from_raw(state.input_name, DATATYPES[dtype], shape, raw)
-
-
-def read_initial_state(config: ModelConfig, directory: Path) -> dict[str, Array]:
-    """Each state input's first value, without a batch axis. `directory` is the model's folder."""
-    states = config.sequence_batching.state
-    return {state.input_name: _initial_value(state, directory) for state in states}
 
 
 class SequenceInputs:
@@ -110,7 +80,7 @@ class SequenceInputs:
     def filler(self, like: Job) -> Job:
         """A request for a slot that has none, so that the later slots keep their rows."""
         inputs: dict[str, Tensor] = {
-            name: _zeros(tensor.shape, tensor.dtype) for name, tensor in like.inputs.items()
+            name: zeros(tensor.shape, tensor.dtype) for name, tensor in like.inputs.items()
         }
         job = Job(like.model, InferRequest(like.model.name, inputs), like.wanted, 1, ignore)
         job.outputs = like.outputs

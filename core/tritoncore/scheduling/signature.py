@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tritoncore.config.schema import ModelConfig, ModelInput, ModelOutput
+from tritoncore.config.tensors import any_rank_names
 from tritoncore.errors import ServingError, invalid
-from tritoncore.scheduling.options import any_rank_tensors
 from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, DeviceTensor, DType, Tensor, on_host
 
 Shape = tuple[int, ...]
@@ -56,7 +56,7 @@ class _Port:
             inner_shape=(*axis, *tensor.reshape.shape) if tensor.HasField("reshape") else None,
             dims=tuple(tensor.dims),
             batched=batched,
-            any_rank=tensor.name in any_rank_tensors(config),
+            any_rank=tensor.name in any_rank_names(config),
         )
 
     def fits(self, shape: Shape) -> bool:
