@@ -123,7 +123,11 @@ async def feed(data: bytes) -> None:
     connection = Connection(site)
     connection.connection_made(Sink())
     for piece in filter(None, data.split(b"|")):
-        connection.data_received(piece)
+        while piece:
+            room = connection.get_buffer(-1)
+            count = min(len(room), len(piece))
+            room[:count], piece = piece[:count], piece[count:]
+            connection.buffer_updated(count)
     connection.connection_lost(None)
     assert site.engine.runtime.held_bytes == 0
 

@@ -1,6 +1,6 @@
 """KServe v2 and Triton's extensions over HTTP.
 
-A request's path: `connection` reads it, `routing` admits it, and `inference` takes it through
+A request's path: `reader` reads it, `routing` admits it, and `inference` takes it through
 `decoding`, the engine and `encoding`. Every route that is not inference goes to Starlette.
 """
 

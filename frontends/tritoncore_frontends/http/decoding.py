@@ -59,6 +59,10 @@ class Layout:
     forms: dict[str, OutputForm] = field(default_factory=dict)
     special_outputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The parameters of those that ask for more than binary or JSON."""
+    is_plain: bool = False
+    """Whether it has no parameters, and each input is just its bytes."""
+    wants_binary: bool = False
+    """Whether every output is to be sent as it is, as binary data."""
 
 
 Decoded = tuple[InferRequest, Layout]
@@ -148,6 +152,11 @@ def _read_layout(document: dict[str, Any], limits: Limits) -> Layout:
         if parameters.keys() - {"binary_data"}:
             layout.special_outputs[name] = parameters
     layout.outputs = tuple(layout.forms)
+    if not layout.special_outputs:
+        exact = [each for each in layout.binary_inputs if each.dtype is not None]
+        layout.is_plain = len(exact) == len(inputs) and not layout.parameters
+        forms = layout.forms.values() or [layout.default_form]
+        layout.wants_binary = all(form.binary for form in forms)
     return layout
 
 
@@ -231,7 +240,7 @@ def decode_raw(body: Buffer, inputs: Sequence[dict[str, Any]], batched: bool) ->
         step *= dtype_of(name, datatype).itemsize
         shape = [len(body) // (step or 1) if size == -1 else size for size in shape]
         array = from_raw(name, datatype, shape, body)
-    return InferRequest("", {name: array}), Layout(default_form=AS_BINARY)
+    return InferRequest("", {name: array}), Layout(default_form=AS_BINARY, wants_binary=True)
 
 
 @lru_cache(256)

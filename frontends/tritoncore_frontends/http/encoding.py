@@ -3,6 +3,7 @@
 The JSON around a tensor is written once for each name and shape, and then reused.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +14,7 @@ import orjson
 from tritoncore.messages import InferResponse
 from tritoncore.tensors import DATATYPES, Array, DType, on_host, to_raw
 from tritoncore_frontends.classification import classify
-from tritoncore_frontends.http.exchange import JSON_TYPE, Buffer
+from tritoncore_frontends.http.exchange import JSON_TYPE, Buffer, response_head
 from tritoncore_frontends.http.json_tensors import write_values
 from tritoncore_frontends.shared_memory import Span
 
@@ -80,8 +81,29 @@ def encode(
         about = b'"id":%b,%b' % (orjson.dumps(response.id), about)
     if response.parameters:
         about += b'"parameters":%b,' % orjson.dumps(response.parameters)
-    text = parts[0] = b'{%b"outputs":[%b]}' % (about, b",".join(entries))
+    text = parts[0] = _document(about, entries)
     return _BINARY_HEADERS % len(text) if len(parts) > 1 else JSON_TYPE, parts
+
+
+@lru_cache(4096)
+def binary_opening(model_name: str, model_version: str, *outputs: Any) -> tuple[bytes, int] | None:
+    """All of a plain binary response that precedes its tensors, and the size of those.
+
+    `outputs` has each one's name, dtype and shape in turn. None if those do not tell the size.
+    """
+    entries, total = [], 0
+    for name, dtype, shape in zip(outputs[::3], outputs[1::3], outputs[2::3], strict=True):
+        if dtype.hasobject:
+            return None
+        total += (size := math.prod(shape) * dtype.itemsize)
+        entries.append(_binary_entry(name, dtype, shape, size))
+    text = _document(_about(model_name, model_version), entries)
+    headers = _BINARY_HEADERS % len(text) if entries else JSON_TYPE
+    return response_head(200, headers, len(text) + total) + text, total
+
+
+def _document(about: bytes, entries: list[bytes]) -> bytes:
+    return b'{%b"outputs":[%b]}' % (about, b",".join(entries))
 
 
 def _members(**values: object) -> bytes:

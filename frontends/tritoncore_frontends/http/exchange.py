@@ -50,6 +50,11 @@ def error_body(error: ServingError) -> bytes:
     return json.dumps({"error": error.message}, separators=(",", ":")).encode()
 
 
+def response_head(status: int, headers: bytes, size: int) -> bytes:
+    """`headers` are whole lines."""
+    return b"%b%bContent-Length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, size)
+
+
 class Exchange:
     """Answer it once: by `respond`, by `refuse`, or by a stream from `begin` to `end`.
 
@@ -66,6 +71,7 @@ class Exchange:
         "method",
         "on_disconnect",
         "refusal",
+        "repeated_head",
         "started",
         "target",
     )
@@ -85,6 +91,8 @@ class Exchange:
         self.refusal: ServingError | None = None
         self.on_disconnect: Callable[[], object] | None = None
         self.started = False
+        self.repeated_head = b""
+        """The request line and headers, if they were those of the request before."""
 
     def hold(self, count: int) -> None:
         """Counts bytes toward the server's limit until `release`, or the exchange's end."""
@@ -102,23 +110,21 @@ class Exchange:
             self.held_bytes = 0
 
     def respond(self, status: int, headers: bytes, parts: Sequence[Buffer]) -> None:
-        """`headers` are whole lines. The transport keeps large `parts` until they are sent."""
+        """`headers` are whole lines."""
+        if self.connection.current is self:
+            size = sum(map(len, parts))
+            head = response_head(status, headers if self.keep_alive else headers + _CLOSE, size)
+            self.respond_with([head] if self.method == b"HEAD" else [head, *parts], size)
+
+    def respond_with(self, parts: list[Buffer], size: int) -> None:
+        """Sends a whole response, head and all. The transport keeps large `parts` until then."""
         connection = self.connection
-        if connection.current is not self:
-            return
-        size = sum(map(len, parts))
-        head = b"%b%b%bContent-Length: %d\r\n\r\n" % (
-            _STATUS_LINES[status],
-            headers,
-            b"" if self.keep_alive else _CLOSE,
-            size,
-        )
-        if self.method == b"HEAD":
-            connection.write(head)
-        elif size < _JOIN_BELOW:
-            connection.write(b"".join((head, *parts)))
-        elif not connection.transport.is_closing():
-            connection.transport.writelines((head, *parts))
+        transport = connection.transport
+        if not transport.is_closing():
+            if size < _JOIN_BELOW:
+                transport.write(b"".join(parts))
+            else:
+                transport.writelines(parts)
         connection.finish(self)
 
     def refuse(self, error: BaseException) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, InferResponse
-from tritoncore.tensors import on_host
+from tritoncore.tensors import on_host, to_raw
 from tritoncore_frontends.classification import class_count
 from tritoncore_frontends.http.context import (
     LARGE_COPY_BYTES,
@@ -25,13 +25,22 @@ from tritoncore_frontends.http.decoding import (
     decode_raw,
     json_length_of,
 )
-from tritoncore_frontends.http.encoding import OutputForm, encode, json_entry, place_outputs
+from tritoncore_frontends.http.encoding import (
+    OutputForm,
+    binary_opening,
+    encode,
+    json_entry,
+    place_outputs,
+)
 from tritoncore_frontends.http.exchange import Exchange
+from tritoncore_frontends.http.routine import Routine, is_routine
 from tritoncore_frontends.http.upload import JSON_LENGTH
 from tritoncore_frontends.shared_memory import Span
 
 # So few numbers are quick to encode in any form, even in as many outputs as a request may list.
 _FEW_VALUES = 64
+# A larger request seldom arrives in one read.
+_ROUTINE_BYTES = 32 << 10
 
 
 def infer(context: Context, exchange: Exchange) -> None:
@@ -44,8 +53,9 @@ def infer(context: Context, exchange: Exchange) -> None:
         if not 0 < json_size <= LARGE_JSON_BYTES:
             exchange.connection.site.spawn(exchange, _infer_slowly(context, exchange, None))
             return
+        text = bytes(body[:json_size])
         request, layout = decoded = decode_json(
-            bytes(body[:json_size]), context.max_json_depth, context.limits, context.layouts
+            text, context.max_json_depth, context.limits, context.layouts
         )
         may_be_slow = size > LARGE_JSON_BYTES or layout.shared_inputs
         if may_be_slow and _is_slow_to_fill(context, layout, size):
@@ -60,6 +70,8 @@ def infer(context: Context, exchange: Exchange) -> None:
     except ServingError:
         context.count_refusal(exchange)
         raise
+    if exchange.repeated_head and size <= _ROUTINE_BYTES and is_routine(request, layout):
+        exchange.connection.routine = Routine(exchange, text, layout, reply.deliver)
     exchange.on_disconnect = context.engine.submit(request, reply.deliver).cancel
 
 
@@ -113,7 +125,15 @@ def _input_span(context: Context, name: str, parameters: dict[str, Any]) -> Span
 class _Reply:
     """Knows how the client wants its outputs, and waits for them."""
 
-    __slots__ = ("_context", "_exchange", "_forms", "_layout", "_unlabelled", "_uses_gpu")
+    __slots__ = (
+        "_context",
+        "_exchange",
+        "_forms",
+        "_is_plain",
+        "_layout",
+        "_unlabelled",
+        "_uses_gpu",
+    )
 
     def __init__(
         self, context: Context, exchange: Exchange, request: InferRequest, layout: Layout
@@ -124,6 +144,9 @@ class _Reply:
         self._layout = layout
         self._forms = layout.forms
         self._unlabelled = self._uses_gpu = False
+        self._is_plain = layout.wants_binary and not (
+            request.id or b"accept-encoding" in exchange.headers
+        )
         context.address(request, exchange)
         if layout.special_outputs:
             self._add_special_forms(request)
@@ -145,27 +168,40 @@ class _Reply:
                 self._find_labels(request.model_name, request.model_version)
 
     def deliver(self, response: InferResponse) -> None:
-        exchange, layout = self._exchange, self._layout
+        exchange = self._exchange
         if exchange.connection.current is not exchange:
             return
         try:
             if response.error is not None:
                 exchange.refuse(response.error)
                 return
-            if self._unlabelled:
-                self._find_labels(response.model_name, response.model_version)
-            outputs: dict[str, Any] = response.outputs
-            for array in outputs.values():
-                if self._uses_gpu or array.size > _FEW_VALUES or array.dtype.hasobject:
-                    if self._is_slow_to_encode(outputs):
-                        exchange.connection.site.spawn(exchange, self._deliver_slowly(response))
-                        return
-                    break
-            placed = place_outputs(response, self._forms) if layout.special_outputs else None
-            headers, parts = encode(response, self._forms, layout.default_form, placed)
-            self._context.respond(exchange, headers, parts)
+            if self._is_plain and exchange.keep_alive and not response.parameters:
+                form: list[Any] = [response.model_name, response.model_version]
+                outputs: dict[str, Any] = response.outputs
+                for name, array in outputs.items():
+                    form += name, array.dtype, array.shape
+                opening = binary_opening(*form)
+                if opening is not None and opening[1] <= LARGE_COPY_BYTES:
+                    exchange.respond_with([opening[0], *map(to_raw, outputs.values())], opening[1])
+                    return
+            self._deliver_in_any_form(response)
         except Exception as error:
             exchange.refuse(error)
+
+    def _deliver_in_any_form(self, response: InferResponse) -> None:
+        exchange, layout = self._exchange, self._layout
+        if self._unlabelled:
+            self._find_labels(response.model_name, response.model_version)
+        outputs: dict[str, Any] = response.outputs
+        for array in outputs.values():
+            if self._uses_gpu or array.size > _FEW_VALUES or array.dtype.hasobject:
+                if self._is_slow_to_encode(outputs):
+                    exchange.connection.site.spawn(exchange, self._deliver_slowly(response))
+                    return
+                break
+        placed = place_outputs(response, self._forms) if layout.special_outputs else None
+        headers, parts = encode(response, self._forms, layout.default_form, placed)
+        self._context.respond(exchange, headers, parts)
 
     async def _deliver_slowly(self, response: InferResponse) -> None:
         offload, forms, default = self._context.offload, self._forms, self._layout.default_form

@@ -3,38 +3,41 @@
 The memo is the very bytes that were parsed and checked, so a hit skips no check.
 """
 
+from typing import TYPE_CHECKING
+
 from tritoncore_frontends.http.exchange import Exchange
 
-_MAX_TEXT_SIZE = 2048
+if TYPE_CHECKING:
+    from tritoncore_frontends.http.connection import Connection
+
+MAX_HEAD_SIZE = 2048
 
 
 class LastHead:
-    """The request line and headers that one connection sent last."""
+    """The request line and headers of the last POST on one connection."""
 
-    __slots__ = ("_head", "_headers", "_size", "_target")
+    __slots__ = ("_headers", "_target", "body_size", "text")
 
-    def __init__(self) -> None:
-        self._size = -1
+    def __init__(self, text: bytes, body_size: int, exchange: Exchange) -> None:
+        self.text = text
+        self.body_size = body_size
+        self._target = exchange.target
+        self._headers = exchange.headers
 
-    def remember(self, data: bytes, exchange: Exchange) -> None:
-        """`data` is a read that began with the exchange's request, and held no other."""
-        target, headers = exchange.target, exchange.headers
+    @classmethod
+    def of(cls, text: bytes, body_size: int, exchange: Exchange) -> "LastHead | None":
+        """`text` is all that the parser has seen of the exchange's request."""
+        target = exchange.target
         # A key is only ever compared in constant time.
-        if target.restricted or not target.is_inference or b"content-length" not in headers:
-            return
-        head_size = data.find(b"\r\n\r\n", 0, _MAX_TEXT_SIZE) + 4
-        is_whole = head_size > 4 and head_size + len(exchange.body) == len(data)
-        if is_whole and data.startswith(b"POST") and exchange.keep_alive:
-            self._head, self._size = data[:head_size], len(data)
-            self._target, self._headers = target, headers
+        if target.is_inference and not target.restricted and body_size and exchange.keep_alive:
+            return cls(text, body_size, exchange)
+        return None
 
-    def matches(self, data: bytes) -> bool:
-        return len(data) == self._size and data.startswith(self._head)
-
-    def fill(self, exchange: Exchange, data: bytes) -> Exchange:
+    def repeat(self, connection: "Connection") -> Exchange:
+        exchange = Exchange(connection)
         exchange.method = b"POST"
         exchange.keep_alive = True
         exchange.target = self._target
         exchange.headers = self._headers
-        exchange.body = data[len(self._head) :]
+        exchange.repeated_head = self.text
         return exchange

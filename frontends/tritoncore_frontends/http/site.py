@@ -8,9 +8,7 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-import uvicorn
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
-from uvicorn.server import ServerState
 
 from tritoncore.errors import Code, ServingError
 from tritoncore_frontends.http.connection import Connection
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("tritoncore.http")
 
 _BACKLOG = 4096
+_READ_BYTES = 64 << 10
 _SHUTDOWN_PATIENCE_SECS = 5
 
 
@@ -44,16 +43,11 @@ class Site:
         self.max_header_size = max_header_size
         self.read_timeout = read_timeout
         self.write_timeout = engine.settings.stalled_reader_timeout_secs
-        self.state = ServerState()
-        self.config = uvicorn.Config(
-            router.app,
-            http=Connection,
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            proxy_headers=False,
-        )
+        self.connections: set[Connection] = set()
+        self.read_memory = bytearray(_READ_BYTES)
+        self.read_buffer = memoryview(self.read_memory)
+        """Every connection reads into it, and has taken out its bytes before the next does."""
+        self._tasks: set[asyncio.Task[None]] = set()
         self._emptied = asyncio.Event()
 
     @asynccontextmanager
@@ -112,12 +106,10 @@ class Site:
             "asgi": {"version": "3.0"},
             "http_version": "1.1" if exchange.is_modern else "1.0",
             "method": exchange.method.decode(),
-            "scheme": connection.scheme,
+            "scheme": "https" if connection.uses_tls else "http",
             "path": exchange.target.path,
             "query_string": b"",
             "headers": list(exchange.headers.items()),
-            "client": connection.client,
-            "server": connection.server,
             # The body has been read already, and passing it as messages would copy it twice.
             "exchange": exchange,
         }
@@ -137,20 +129,22 @@ class Site:
         cycle.more_body = False
         cycle.message_event.set()
         exchange.on_disconnect = lambda: setattr(cycle, "disconnected", True)
-        self._start_task(cycle.run_asgi(self.config.loaded_app))
+        app: Any = self.router.app  # Starlette and uvicorn each type ASGI in their own way.
+        self._start_task(cycle.run_asgi(app))
 
-    def connection_closed(self) -> None:
-        if not self.state.connections:
+    def forget(self, connection: Connection) -> None:
+        self.connections.discard(connection)
+        if not self.connections:
             self._emptied.set()
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
-        self.state.tasks.add(task)
-        task.add_done_callback(self.state.tasks.discard)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         return task
 
     async def _close_connections(self) -> None:
-        connections = self.state.connections
+        connections = self.connections
         self._emptied.clear()
         try:
             for connection in list(connections):
@@ -161,15 +155,15 @@ class Site:
         finally:
             for connection in list(connections):
                 connection.transport.abort()
-            for task in self.state.tasks:
+            for task in self._tasks:
                 task.cancel()
 
     async def _wait_while_clients_read(self) -> None:
-        connections, before = self.state.connections, None
+        connections, before = self.connections, None
         while connections:
             unsent = [connection.transport.get_write_buffer_size() for connection in connections]
             # A large response may still be on its way back from being converted or compressed.
-            preparing = self.state.tasks and not any(unsent)
+            preparing = self._tasks and not any(unsent)
             if unsent == before and not preparing:
                 return
             before = unsent

@@ -1,15 +1,12 @@
 """A request body that takes more than one read to arrive."""
 
-import os
-from contextlib import suppress
-
 import numpy as np
 
 from tritoncore.errors import Code, ServingError
 from tritoncore_frontends.http.exchange import Buffer, Exchange
 
 JSON_LENGTH = b"inference-header-content-length"
-_ALIGNMENT = 64
+_ALIGNMENT = 16
 _READ_BYTES = 2 << 20
 
 
@@ -38,13 +35,16 @@ class Upload:
         if self.missing > limit:
             raise too_large(limit)
         if self.missing:
-            self._buffer = _aligned(self.missing, exchange.headers.get(JSON_LENGTH, b"").strip())
+            # The loop reads on for as long as reads fill their room. With a byte to spare, the
+            # last one does not.
+            json_length = exchange.headers.get(JSON_LENGTH, b"").strip()
+            self._buffer = _aligned(self.missing + 1, json_length)
 
     def add(self, data: Buffer) -> None:
         buffer = self._buffer
         self._exchange.hold(len(data))
         if isinstance(buffer, memoryview):
-            start = len(buffer) - self.missing
+            start = len(buffer) - 1 - self.missing
             buffer[start : start + len(data)] = data
             self.missing -= len(data)
         elif len(buffer) + len(data) > self._limit:
@@ -52,24 +52,25 @@ class Upload:
         else:
             buffer.extend(data)
 
-    def read_from(self, descriptor: int) -> None:
-        """Takes what has arrived of a body of known length straight from a non-blocking socket.
+    def room(self) -> memoryview:
+        """Where the next bytes of a body of known length belong."""
+        start = len(self._buffer) - 1 - self.missing
+        return memoryview(self._buffer)[start : start + _READ_BYTES]
 
-        That saves the transport's two copies. An error or the end is left for it to find.
-        """
-        start = len(self._buffer) - self.missing
-        with suppress(OSError):
-            count = os.readv(descriptor, [self._buffer[start : start + _READ_BYTES]])
-            self._exchange.hold(count)
-            self.missing -= count
+    def advance(self, count: int) -> bytes:
+        """So many bytes have been put in `room`. Returns any that came after the body."""
+        taken = min(count, self.missing)
+        self._exchange.hold(taken)
+        self.missing -= taken
+        return bytes(self._buffer[-1:]) if count > taken else b""
 
     def body(self) -> memoryview:
-        return memoryview(self._buffer)
+        buffer = self._buffer
+        return buffer[:-1] if isinstance(buffer, memoryview) else memoryview(buffer)
 
 
 def _aligned(size: int, json_length: bytes) -> memoryview:
     """Untouched memory, placed so that the tensor behind the JSON needs no copy to be aligned."""
     tensor_start = int(json_length) if json_length.isdigit() and len(json_length) < 20 else 0
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    padding = -(memory.__array_interface__["data"][0] + tensor_start) % _ALIGNMENT
-    return memory.data[padding : padding + size]
+    padding = -tensor_start % _ALIGNMENT
+    return np.empty(padding + size, np.uint8).data[padding:]
