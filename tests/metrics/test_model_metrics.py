@@ -2,6 +2,7 @@ import math
 import random
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -104,6 +105,21 @@ def test_histograms_and_summaries_agree_with_a_direct_count():
     assert values(metrics, "tritoncore_queue_duration_seconds_sum") == [sum(waits) / 1e9]
     quantiles = values(metrics, "nv_inference_queue_summary_us", "quantile")
     assert (quantiles["0.5"], quantiles["0.99"]) == (waits[499] // 1000, waits[989] // 1000)
+
+
+def test_nothing_is_lost_or_counted_twice_while_other_threads_scrape_and_execute():
+    metrics = new_metrics()
+    stats = acquire(metrics)
+    kinds = [record(gpu_uuid="GPU-a"), record(), record(cache_hit=True)]
+    with ThreadPoolExecutor(2) as pool:
+        scrapes = pool.submit(lambda: [metrics.render() for _ in range(200)])
+        runs = pool.submit(lambda: [stats.record_execution(2, 1, 1, 1) for _ in range(30_000)])
+        for each in kinds * 20_000:
+            stats.record_success(each)
+    assert scrapes.result() and runs.result()
+    [entry] = metrics.statistics([SimpleNamespace(stats=stats)])
+    assert entry["inference_stats"]["success"] == {"count": 60_000, "ns": 60_000 * 10_500}
+    assert (entry["inference_count"], entry["execution_count"]) == (40_000, 30_000)
 
 
 def test_quantiles_forget_old_requests_and_the_count_does_not():

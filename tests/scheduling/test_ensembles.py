@@ -225,10 +225,10 @@ def test_compute_time_is_the_sum_of_the_steps_without_their_waits(rig):
     rig.chain("whole", "inner", "a")
     rig.start()
     rig.send("whole", 1).values()
-    whole, a, b = (
-        rig.on_loop(lambda engine, name=name: engine.model(name).stats.by_device[""].infer_ns)
-        for name in ("whole", "a", "b")
+    entries = rig.on_loop(
+        lambda engine: engine.metrics.statistics(map(engine.model, ("whole", "a", "b")))
     )
+    whole, a, b = (entry["inference_stats"]["compute_infer"]["ns"] for entry in entries)
     assert whole == a + b > 0
 
 

@@ -5,7 +5,7 @@ without it.
 """
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -49,6 +49,13 @@ class Histogram(Generic[Number]):
     def observe(self, value: Number) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.total += value
+
+    def observe_all(self, values: Iterable[Number]) -> None:
+        ranked: list[Number] = sorted(values)
+        edges = [0, *(bisect_right(ranked, bound) for bound in self.bounds), len(ranked)]
+        for index, (below, up_to) in enumerate(pairwise(edges)):
+            self.counts[index] += up_to - below
+        self.total += sum(ranked)
 
 
 def format_labels(labels: Mapping[str, str]) -> str:

@@ -1,16 +1,19 @@
 """The counts of one version of a model.
 
-The loop is the only writer. The metrics page reads from another thread without a lock, so it
-copies a container before walking it, and may see one request counted in part.
+A success or an execution is only noted down as it happens. `tally` adds the notes up, many at a
+time, which costs a request far less; whoever reads the counts calls it first. The metrics page
+reads from another thread, so it copies a container before walking it.
 """
 
 import logging
 import re
-from bisect import bisect_left
+import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import attrgetter, itemgetter, sub
 from time import monotonic_ns, time
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError, invalid
@@ -20,8 +23,14 @@ from tritoncore.metrics.record import RequestRecord
 
 FailureReason: TypeAlias = Literal["REJECTED", "CANCELED", "BACKEND", "OTHER"]
 IdleSource: TypeAlias = Callable[[], dict[str, tuple[int, int]]]
+Note = TypeVar("Note")
 
 SUMMARY_SAMPLES = 4096
+_MOST_NOTES = 128
+_note_of = attrgetter(
+    *("gpu_uuid", "cache_hit", "rows", "accepted_ns", "started_ns"),
+    *("compute_start_ns", "compute_end_ns", "finished_ns", "ended_ns"),
+)
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5)
 _SECONDS_BUCKETS = (*_SECONDS, 1, 2.5, 5, 10, 30, 60)
 
@@ -91,10 +100,14 @@ class ModelStats:
         self.last_inference = 0.0
         self.histograms: dict[str, Histogram[int]] = {}
         self._summaries = summaries
+        self._successes: list[tuple[Any, ...]] = []
+        self._executions: list[tuple[int, int, int, int, str]] = []
+        self._tallying = threading.Lock()
         self.configure(config)
 
     def configure(self, config: ModelConfig) -> None:
         """Takes a copy's tags and buckets. A histogram starts again only if its buckets change."""
+        self.tally()
         histograms = _histograms(self.name, config)
         for name, kept in self.histograms.items():
             if kept.buckets == histograms[name].buckets:
@@ -115,29 +128,9 @@ class ModelStats:
         self.decoupled = config.model_transaction_policy.decoupled
 
     def record_success(self, record: RequestRecord) -> None:
-        totals = self.by_device.get(record.gpu_uuid) or self._add_device(record.gpu_uuid)
-        accepted, started = record.accepted_ns, record.started_ns
-        request_ns, queue_ns = record.ended_ns - accepted, started - accepted
-        totals.successes += 1
-        totals.request_ns += request_ns
-        totals.queue_ns += queue_ns
-        if not record.cache_hit:
-            compute_start, compute_end = record.compute_start_ns, record.compute_end_ns
-            totals.computed += 1
-            totals.rows += record.rows
-            totals.input_ns += compute_start - started
-            totals.infer_ns += compute_end - compute_start
-            totals.output_ns += record.finished_ns - compute_end
-        # `Histogram.observe`, without the cost of two calls for each request.
-        histogram = self._request
-        histogram.counts[bisect_left(histogram.bounds, request_ns)] += 1
-        histogram.total += request_ns
-        histogram = self._queue
-        histogram.counts[bisect_left(histogram.bounds, queue_ns)] += 1
-        histogram.total += queue_ns
-        self.last_inference = time()
-        if self._summaries:
-            _remember(totals, record)
+        self._successes.append(_note_of(record))
+        if len(self._successes) >= _MOST_NOTES:
+            self.tally()
 
     def record_failure(self, reason: FailureReason, duration_ns: int) -> None:
         self.failures[reason] += 1
@@ -156,8 +149,51 @@ class ModelStats:
     def record_execution(
         self, rows: int, input_ns: int, infer_ns: int, output_ns: int, gpu_uuid: str = ""
     ) -> None:
-        totals = self.by_device.get(gpu_uuid) or self._add_device(gpu_uuid)
-        totals.executions += 1
+        """Any thread may call it."""
+        self._executions.append((rows, input_ns, infer_ns, output_ns, gpu_uuid))
+        if len(self._executions) >= _MOST_NOTES:
+            self.tally()
+
+    def tally(self) -> None:
+        """Brings the counts up to date. Any thread may call it."""
+        with self._tallying:
+            successes = _take(self._successes)
+            kind = itemgetter(0, 1)
+            for (gpu_uuid, cache_hit), notes in groupby(sorted(successes, key=kind), kind):
+                self._add_successes(self._totals(gpu_uuid), cache_hit, list(notes))
+            if successes:
+                self.last_inference = time() - (monotonic_ns() - successes[-1][-1]) / 1e9
+            for execution in _take(self._executions):
+                self._add_execution(*execution)
+
+    def _add_successes(
+        self, totals: DeviceTotals, cache_hit: bool, notes: Sequence[tuple[Any, ...]]
+    ) -> None:
+        _, _, rows, accepted, started, start, end, finished, ended = zip(*notes, strict=True)
+        took = {"success": list(map(sub, ended, accepted))}
+        took["queue"] = list(map(sub, started, accepted))
+        totals.successes += len(notes)
+        totals.request_ns += sum(took["success"])
+        totals.queue_ns += sum(took["queue"])
+        self._request.observe_all(took["success"])
+        self._queue.observe_all(took["queue"])
+        if not cache_hit:
+            took["compute_input"] = list(map(sub, start, started))
+            took["compute_infer"] = list(map(sub, end, start))
+            took["compute_output"] = list(map(sub, finished, end))
+            totals.computed += len(notes)
+            totals.rows += sum(rows)
+            totals.input_ns += sum(took["compute_input"])
+            totals.infer_ns += sum(took["compute_infer"])
+            totals.output_ns += sum(took["compute_output"])
+        if self._summaries:
+            for stage, durations in took.items():
+                totals.recent[stage].extend(zip(ended, durations, strict=True))
+
+    def _add_execution(
+        self, rows: int, input_ns: int, infer_ns: int, output_ns: int, gpu_uuid: str
+    ) -> None:
+        self._totals(gpu_uuid).executions += 1
         batch = self.by_batch_size.get(rows) or self.by_batch_size.setdefault(rows, [0, 0, 0, 0])
         batch[0] += 1
         batch[1] += input_ns
@@ -166,18 +202,15 @@ class ModelStats:
         self._batch_size.observe(rows)
         self._execution.observe(input_ns + infer_ns + output_ns)
 
-    def _add_device(self, gpu_uuid: str) -> DeviceTotals:
-        return self.by_device.setdefault(gpu_uuid, DeviceTotals())
+    def _totals(self, gpu_uuid: str) -> DeviceTotals:
+        return self.by_device.get(gpu_uuid) or self.by_device.setdefault(gpu_uuid, DeviceTotals())
 
 
-def _remember(totals: DeviceTotals, record: RequestRecord) -> None:
-    recent, now = totals.recent, record.ended_ns
-    recent["success"].append((now, now - record.accepted_ns))
-    recent["queue"].append((now, record.started_ns - record.accepted_ns))
-    if not record.cache_hit:
-        recent["compute_input"].append((now, record.compute_start_ns - record.started_ns))
-        recent["compute_infer"].append((now, record.compute_end_ns - record.compute_start_ns))
-        recent["compute_output"].append((now, record.finished_ns - record.compute_end_ns))
+def _take(notes: list[Note]) -> list[Note]:
+    """Leaves whatever another thread appends meanwhile."""
+    taken = notes.copy()
+    del notes[: len(taken)]
+    return taken
 
 
 def _histograms(model_name: str, config: ModelConfig) -> dict[str, Histogram[int]]:

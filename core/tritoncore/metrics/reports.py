@@ -17,6 +17,7 @@ _COMPUTE_STAGES = ("compute_input", "compute_infer", "compute_output")
 
 def add_series(page: Page, stats: ModelStats, options: MetricsOptions) -> None:
     """For any thread."""
+    stats.tally()
     labels = stats.labels
     for gpu_uuid, totals in stats.by_device.copy().items():
         device = join_labels(labels, gpu_uuid and format_labels({"gpu_uuid": gpu_uuid}))
@@ -88,7 +89,8 @@ def _add_scheduling(page: Page, stats: ModelStats) -> None:
 
 def statistics(stats: ModelStats) -> dict[str, Any]:
     """One entry of "model_stats". For the loop."""
-    devices = stats.by_device.values()
+    stats.tally()
+    devices = stats.by_device.copy().values()
     by_device = [totals.stages() for totals in devices]
     stages = {
         stage: (
@@ -114,7 +116,7 @@ def statistics(stats: ModelStats) -> dict[str, Any]:
                 stage: {"count": count, "ns": ns}
                 for stage, ns in zip(_COMPUTE_STAGES, times, strict=True)
             }
-            for size, (count, *times) in sorted(stats.by_batch_size.items())
+            for size, (count, *times) in sorted(stats.by_batch_size.copy().items())
         ],
         "memory_usage": [],
     }

@@ -271,8 +271,7 @@ class InstanceRunner:
             self.dispatcher.finish(execution, jobs)
         except Exception:
             self.dispatcher.report_fault()
-        record = (rows, start - began, end - start, now - end, self.gpu_uuid)
-        model.mailbox.post(model.record_execution, record)
+        model.stats.record_execution(rows, start - began, end - start, now - end, self.gpu_uuid)
 
     def watch(self, timeout: float) -> None:
         """A thread cannot be stopped, so one that is stuck past the timeout fails liveness."""

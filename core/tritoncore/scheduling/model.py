@@ -173,9 +173,6 @@ class ServedModel:
         if self._dispatcher and self._dispatcher.max_unfinished:
             self._dispatcher.note_end(job)
 
-    def record_execution(self, record: tuple[int, int, int, int, str]) -> None:
-        self.stats.record_execution(*record)
-
     @property
     def instances(self) -> list[InstanceRunner]:
         return self._dispatcher.instances if self._dispatcher else []
