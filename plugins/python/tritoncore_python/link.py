@@ -1,7 +1,10 @@
 """The server's end of a worker's sockets and shared memory. For the server's loop only.
 
-It writes to the socket itself: uvloop's transports hold a write back until the loop's next turn,
-and the worker would idle while the last batch's responses were encoded.
+It writes to the socket itself: a transport may hold a write back until the loop's next turn, and
+the worker would idle while the last batch's responses were encoded.
+
+Tensors are copied into shared memory as they are packed, up to a limit for each frame. The rest are
+copied on a thread, and that frame and all later ones wait for it.
 """
 
 import asyncio
@@ -14,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tritoncore.backend import CONFIG_DTYPES, Code, ServingError, Tensor
+from tritoncore.backend import CONFIG_DTYPES, Array, Code, ServingError, Tensor
 from tritoncore_python.device_tensors import DeviceTensors
 from tritoncore_python.process import WorkerProcess
 from tritoncore_worker import wire
@@ -23,6 +26,7 @@ from tritoncore_worker.wire import INLINE_BYTES, Message
 
 _NUMBERS = {dtype: number for number, dtype in CONFIG_DTYPES.items()}
 _BYTES = _NUMBERS[np.dtype(object)]
+_LOOP_COPY_BYTES = 4 << 20
 # In the order of `pb_utils.TritonError`'s numbers.
 _CODES = [
     Code.UNKNOWN,
@@ -66,6 +70,10 @@ class Link:
         self.is_open = True
         self._outbox: list[Message] = []
         self._unsent = bytearray()
+        self._frame_bytes = 0
+        """Of shared memory, for the frame that is being put together."""
+        self._copies: set[asyncio.Future[None]] = set()
+        self._held: list[bytes] = []
         self.frames_sent = 0
         self.first_unread_frame = math.inf
         """Once closed: the worker is known not to have read this frame, or any later one."""
@@ -82,9 +90,28 @@ class Link:
             elif array.nbytes < INLINE_BYTES:
                 data = array.tobytes()
             else:
-                data = self._outbound.put(array)
+                data = self._share(array)
             packed.append((name, number, array.shape, data))
         return packed
+
+    def _share(self, array: Array) -> int:
+        self._frame_bytes += array.nbytes
+        if self._frame_bytes <= _LOOP_COPY_BYTES:
+            return self._outbound.put(array)
+        address, place = self._outbound.reserve(array)
+        self._copies.add(copy := self._loop.run_in_executor(None, np.copyto, place, array))
+        copy.add_done_callback(self._on_copied)
+        return address
+
+    def _on_copied(self, copy: asyncio.Future[None]) -> None:
+        self._copies.remove(copy)
+        try:
+            copy.result()
+        except Exception as error:
+            self._break(error)
+        if self._held and self.is_open and not self._copies:
+            held, self._held = self._held, []
+            self._transmit(b"".join(held))
 
     def unpack(self, packed: list[Message]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
@@ -128,6 +155,13 @@ class Link:
             self._loop.call_soon(self._flush)
             raise
         self.frames_sent += 1
+        self._frame_bytes = 0
+        if self._copies:
+            self._held.append(data)
+        else:
+            self._transmit(data)
+
+    def _transmit(self, data: bytes) -> None:
         if self._unsent:
             self._unsent += data
         elif (sent := self._write(data)) < len(data):
@@ -159,9 +193,13 @@ class Link:
         except BlockingIOError:
             return False
         except Exception as error:
+            self._break(error)
+        return self.is_open
+
+    def _break(self, error: Exception) -> None:
+        if self.is_open:
             self._stop()
             self._on_broken(error)
-        return self.is_open
 
     def _stop(self) -> None:
         self.is_open = False
@@ -175,9 +213,10 @@ class Link:
         self._stop()
         # Linux reports a reset when a socket's other end is closed with data unread.
         reset = self._writer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET
-        if reset or self._unsent:
+        if reset or self._unsent or self._held:
             self._note_unread()
         self._unsent.clear()
+        self._held.clear()
         self.device_tensors.clear()
         for part in (self._reader, self._writer, self._inbound, self._outbound):
             part.close()

@@ -80,13 +80,18 @@ class Outbound(_Arena):
 
     def put(self, array: npt.NDArray[Any]) -> int:
         """Copies the array, in row order, and returns its address."""
+        address, place = self.reserve(array)
+        place[...] = array
+        return address
+
+    def reserve(self, array: npt.NDArray[Any]) -> tuple[int, npt.NDArray[Any]]:
+        """A block for the array: its address, and the view of it that the caller is to fill."""
         size = max(_SMALLEST_BLOCK, 1 << (array.nbytes - 1).bit_length())
         with self._lock:
             address = self._take(size)
             segment, offset = self._locate(address)
             self._lent[address] = size
-        np.ndarray(array.shape, array.dtype, segment, offset)[...] = array
-        return address
+        return address, np.ndarray(array.shape, array.dtype, segment, offset)
 
     def _take(self, size: int) -> int:
         if warm := self._warm[size]:
