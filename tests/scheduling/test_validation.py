@@ -26,6 +26,8 @@ def test_refusals_name_the_input_and_what_was_expected_and_are_counted(rig):
         (dict.fromkeys(["IN", "B"], good.repeat(3, 0)), "at most 2 (max_batch_size"),
     ]
     for inputs, words in cases:
+        # The last inputs that passed are remembered, which must let no others through.
+        rig.server.infer("m", {"IN": good, "B": good})
         with pytest.raises(ServingError) as caught:
             rig.server.infer("m", inputs)
         assert words in caught.value.message
@@ -41,8 +43,9 @@ def test_reshape_applies_both_ways(rig):
     )
     rig.model("m", tensors=tensors, run=lambda r: (seen.append(r[0].inputs["IN"].shape), echo(r)))
     rig.start()
-    outputs = rig.server.infer("m", {"IN": np.ones((1, 3, 4), "i4")}).outputs
-    assert (seen, outputs["OUT"].shape) == ([(1, 3, 2, 2)], (1, 3, 4))
+    for _ in range(2):
+        outputs = rig.server.infer("m", {"IN": np.ones((1, 3, 4), "i4")}).outputs
+        assert (seen.pop(), outputs["OUT"].shape) == ((1, 3, 2, 2), (1, 3, 4))
 
 
 @pytest.mark.parametrize(

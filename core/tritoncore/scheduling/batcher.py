@@ -52,23 +52,26 @@ class BatchFormer:
     def propose(self, line: Iterable[Job], now: int) -> Proposal:
         batch: list[Job] = []
         rows = preferred_count = preferred_rows = 0
-        closed = False
+        max_rows, preferred, rule = self._max_rows, self._preferred, self._rule
+        closed = True
         for job in line:
             size = job.rows or 1  # Or a batch could hold any number of empty requests.
-            if batch and (
-                rows + size > self._max_rows
-                or job.batching_key != batch[0].batching_key
-                or (self._rule and not self._rule(batch, job))
+            if not rows:
+                key = job.batching_key
+            elif (
+                rows + size > max_rows
+                or job.batching_key != key
+                or (rule is not None and not rule(batch, job))
             ):
-                closed = True
                 break
             batch.append(job)
             rows += size
-            if rows in self._preferred:
+            if rows in preferred:
                 preferred_count, preferred_rows = len(batch), rows
-            if rows >= self._max_rows or self._max_rows == 1:
-                closed = True
+            if rows >= max_rows:
                 break
+        else:
+            closed = False
 
         if not batch or (closed and preferred_count in (0, len(batch))):
             return batch, closed, NEVER

@@ -60,8 +60,9 @@ class Job(Request):
         *("accepted_ns", "started_ns", "compute_start_ns", "compute_end_ns", "finished_ns"),
         *("ended_ns", "pending", "rescheduled", "cache_hit", "counted", "gpu_uuid", "lane"),
         *("nbytes", "batching_key", "execution", "flow", "order", "trace", "parents", "steps"),
-        "keep_outputs",
+        *("keep_outputs", "trace_parent"),
     )
+    trace_parent: str
     lane: int
     failure_reason: FailureReason = "BACKEND"
     children: set[Child] | None = None
@@ -100,7 +101,7 @@ class Job(Request):
         """Guarded by the runtime's lock."""
         self.cancelled = self.rescheduled = self.cache_hit = False
         self.counted = True
-        self.gpu_uuid = ""
+        self.gpu_uuid = self.trace_parent = ""
         self.window = None
         self.batching_key: Hashable = None
         self.execution: Execution | None = None
@@ -124,10 +125,6 @@ class Job(Request):
         return not _HOST_TYPES.issuperset(map(type, self.inputs.values()))
 
     # The backend's side, on any thread.
-
-    @property
-    def trace_parent(self) -> str:
-        return self.trace.parent_header if self.trace else ""
 
     def respond(
         self, outputs: dict[str, Tensor] | None = None, parameters: Parameters | None = None
@@ -212,12 +209,14 @@ class Job(Request):
 
     def _finish(self, response: InferResponse) -> None:
         self.finished_ns = now = monotonic_ns()
-        self.compute_start_ns = self.started_ns = self.started_ns or now
-        self.compute_end_ns = now
-        batch = self.execution and self.execution.batch
+        execution = self.execution
+        batch = None if execution is None else execution.batch
         if batch and self.started_ns <= batch.compute_start_ns <= batch.compute_end_ns <= now:
             self.compute_start_ns = batch.compute_start_ns
             self.compute_end_ns = batch.compute_end_ns
+        else:
+            self.compute_start_ns = self.started_ns = self.started_ns or now
+            self.compute_end_ns = now
         self.model.mailbox.post(self._arrive, response)
 
     # The caller's side, on the loop.
@@ -260,8 +259,10 @@ class Job(Request):
     def _arrive(self, response: InferResponse) -> None:
         if self.order:
             self.order.offer(self, response)
-        else:
+        elif self.flow or self.trace:
             self.deliver(response)
+        elif not self.ended_ns:
+            self._end(response)
 
     def deliver(self, response: InferResponse) -> None:
         if self.ended_ns:

@@ -100,9 +100,10 @@ class ServedModel:
         except ServingError:
             self.stats.record_failure(reason, 0)
             raise
-        parent_trace = parents[0].trace if parents else None
-        if parent_trace or (runtime.tracer.active and not parents):
+        if parents[0].trace if parents else runtime.tracer.active:
+            parent_trace = parents[0].trace if parents else None
             job.trace = runtime.tracer.start(self.name, self.version, request, parent_trace)
+            job.trace_parent = job.trace.parent_header if job.trace else ""
         try:
             if self._cached:
                 runtime.cache.serve(job, self.scheduler.enqueue)

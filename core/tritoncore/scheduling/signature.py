@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,9 @@ class Signature:
         self._required = frozenset(each.name for each in config.input if not each.optional)
         self._ragged = frozenset(each.name for each in config.input if each.allow_ragged_batch)
         self._reshaped_inputs = [p for p in self._inputs.values() if p.inner_shape is not None]
+        # The names, types and shapes of the last inputs that passed just as they were.
+        self._last_form: list[object] | None = None
+        self._last_rows = 0
         self.output_names = tuple(self._outputs)
         # Whether two valid requests can be unfit to share a batch.
         self.varies = self._max_rows > 1 and any(
@@ -98,6 +102,18 @@ class Signature:
 
     def check_inputs(self, inputs: dict[str, Tensor], from_ensemble: bool) -> int:
         """Validates the inputs, reshapes them in place for the model, and returns the rows."""
+        form: list[object] = []
+        for name, tensor in inputs.items():
+            form += name, tensor.dtype, tensor.shape
+        if form == self._last_form:
+            return self._last_rows
+        given = list(inputs.values())
+        rows = self._check_and_reshape(inputs, from_ensemble)
+        if all(map(is_, given, inputs.values())):
+            self._last_form, self._last_rows = form, rows
+        return rows
+
+    def _check_and_reshape(self, inputs: dict[str, Tensor], from_ensemble: bool) -> int:
         rows, first = -1, ""
         for name, tensor in inputs.items():
             port = self._inputs.get(name)

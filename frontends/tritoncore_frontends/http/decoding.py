@@ -17,7 +17,7 @@ from tritoncore.messages import InferRequest
 from tritoncore.tensors import Array, DType, dtype_of, element_count, from_raw
 from tritoncore_frontends.http.encoding import AS_BINARY, AS_JSON, OutputForm
 from tritoncore_frontends.http.exchange import Buffer
-from tritoncore_frontends.http.json_tensors import read_tensor
+from tritoncore_frontends.http.json_tensors import read_values
 from tritoncore_frontends.http.json_text import read_object
 from tritoncore_frontends.limits import Limits
 from tritoncore_frontends.parameters import apply_parameters, brief, switch
@@ -76,7 +76,9 @@ def decode_json(text: bytes, max_depth: int, limits: Limits, known: dict[bytes, 
         request = InferRequest("", {}, "", "", layout.outputs)
     else:
         document = read_object(text, max_depth)
-        request_id = member(document, "id", str, "the request") if "id" in document else ""
+        request_id = document.pop("id", "")
+        if type(request_id) is not str:
+            raise _bad_member({"id": request_id}, "id", str, "the request")
         values = _take_values(document)
         layout = _layout_of(document, limits, known)
         if not (request_id or values):
@@ -87,7 +89,7 @@ def decode_json(text: bytes, max_depth: int, limits: Limits, known: dict[bytes, 
                 if shape:
                     raise _bad_member({"data": data}, "data", list, f"input '{name}'")
                 data = [data]
-            request.inputs[name] = read_tensor(name, datatype, shape, data)
+            request.inputs[name] = read_values(name, datatype, shape, data)
     if layout.parameters:
         apply_parameters(request, layout.parameters)
     return request, layout
@@ -95,7 +97,6 @@ def decode_json(text: bytes, max_depth: int, limits: Limits, known: dict[bytes, 
 
 def _take_values(document: dict[str, Any]) -> list[Any]:
     """Leaves only the layout. Whatever is malformed stays, for `_read_layout` to name."""
-    document.pop("id", None)
     values = []
     inputs = document.get("inputs")
     for entry in inputs if type(inputs) is list else ():

@@ -1,6 +1,7 @@
 """A tensor's values as a JSON array. Nothing is coerced: a value fits its datatype or is named."""
 
 import json
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -39,8 +40,14 @@ _BF16_OVERFLOW = 2.0**128 - 2.0**119 - 2.0**103
 
 def read_tensor(name: str, datatype: str, shape: Sequence[int], values: list[Any]) -> Array:
     """As in Triton, the values may be flat or nested in any way, and count in row-major order."""
-    dtype = dtype_of(name, datatype)
-    count = element_count(name, shape)
+    dtype_of(name, datatype)
+    element_count(name, shape)
+    return read_values(name, datatype, shape, values)
+
+
+def read_values(name: str, datatype: str, shape: Sequence[int], values: list[Any]) -> Array:
+    """Like `read_tensor`, for a datatype and a shape that have been checked."""
+    dtype, count = DTYPES[datatype], math.prod(shape)
     accepted, code = _FORMS[datatype]
     if not accepted.issuperset(map(type, values)):
         values = flatten(values)

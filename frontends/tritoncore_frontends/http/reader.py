@@ -65,13 +65,14 @@ class Reader:
         """For a read that starts with a request. Returns what is left for the parser."""
         memory, buffer, last = self._site.read_memory, self._site.read_buffer, self._last_head
         if last is not None and memory.startswith(last.text, 0, count):
-            exchange, data = last.repeat(self._connection), buffer[len(last.text) : count]
-            if len(data) < last.body_size:
+            exchange, start = last.repeat(self._connection), len(last.text)
+            end = start + last.body_size
+            if count < end:
                 self.incoming = exchange
-                return self._read_past_parser(exchange, data)
-            exchange.body = data[: last.body_size].tobytes()
-            self._accept(exchange)
-            return data[last.body_size :]
+                return self._read_past_parser(exchange, buffer[start:count])
+            exchange.body = buffer[start:end].tobytes()
+            self._connection.waiting.append(exchange)
+            return buffer[end:count] if count > end else b""
 
         size = memory.find(b"\r\n\r\n", 0, min(count, MAX_HEAD_SIZE)) + 4
         if size < 4 or not memory.startswith(b"POST"):
