@@ -6,7 +6,6 @@ import shutil
 import site
 import subprocess
 import sys
-import tarfile
 import tempfile
 import threading
 from collections import Counter
@@ -14,8 +13,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tritoncore.backend import Code, ServingError
+
+if TYPE_CHECKING or sys.version_info >= (3, 11, 4):
+    import tarfile
+else:  # Such as Debian 12's, whose own module has no extraction filters.
+    from backports import tarfile
 
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 _FOLDER_PREFIX = "tritoncore-env-"
@@ -169,8 +174,6 @@ def _safe_member(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None
 
 
 def _unpack(archive: Path) -> _Copy:
-    if not hasattr(tarfile, "data_filter"):
-        raise _refusal("unpacking an archive safely needs a server on Python 3.11.4 or later")
     _sweep_abandoned_copies()
     copy = _Copy()
     folder = copy.folder
