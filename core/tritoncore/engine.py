@@ -12,7 +12,7 @@ from tritoncore.backend.request import Request
 from tritoncore.backend.services import MetricFamily, MetricKind
 from tritoncore.devices.driver import reporting_fatal_errors
 from tritoncore.devices.gpus import inventory
-from tritoncore.errors import Code, ServingError
+from tritoncore.errors import ServingError, shutting_down
 from tritoncore.messages import Call, InferRequest, OnResponse, Window
 from tritoncore.metrics import Metrics
 from tritoncore.metrics.tracing import Tracer
@@ -96,7 +96,7 @@ class Engine:
         if self._refusing and not callers:
             with suppress(ServingError):
                 self.model(name, version).stats.record_failure("REJECTED", 0)
-            raise _shutting_down()
+            raise shutting_down()
         try:
             model = self.repository.find(name, version, namespace)
         except ServingError:
@@ -122,7 +122,7 @@ class Engine:
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
     ) -> None:
         if self._refusing:
-            raise _shutting_down()
+            raise shutting_down()
         await self.repository.load(name, config, files)
 
     async def unload_model(self, name: str, unload_dependents: bool = False) -> None:
@@ -157,7 +157,7 @@ class Engine:
         ):
             logger.warning("Work is still under way, and --exit-timeout-secs is nearly over")
             for call in waiting:
-                call.abandon(_shutting_down())
+                call.abandon(shutting_down())
             for model in models():
                 abandon(model.jobs, "the server shut down")
         try:
@@ -165,7 +165,3 @@ class Engine:
         finally:
             self._resources.close()
             await asyncio.to_thread(self.tracer.close)
-
-
-def _shutting_down() -> ServingError:
-    return ServingError("the server is shutting down; try another", Code.UNAVAILABLE)

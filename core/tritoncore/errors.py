@@ -32,6 +32,10 @@ def invalid(message: str) -> ServingError:
     return ServingError(message, Code.INVALID_ARGUMENT)
 
 
+def shutting_down() -> ServingError:
+    return ServingError("the server is shutting down; try another", Code.UNAVAILABLE)
+
+
 def as_serving_error(error: BaseException) -> ServingError:
     if isinstance(error, ServingError):
         return error

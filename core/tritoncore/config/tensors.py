@@ -65,3 +65,9 @@ def supplied_inputs(config: ModelConfig) -> dict[str, int]:
 
 def type_name(data_type: int) -> str:
     return DataType.Name(data_type) if data_type in DataType.values() else str(data_type)
+
+
+def translate(shape: Sequence[int], dims: Sequence[int], target: Sequence[int]) -> tuple[int, ...]:
+    """For `reshape`: carries the sizes that `shape` has where `dims` has -1 into `target`."""
+    variable = (size for size, dim in zip(shape, dims, strict=False) if dim == -1)
+    return tuple(next(variable, -1) if size == -1 else size for size in target)

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from tritoncore.config.schema import ModelConfig
-from tritoncore.errors import Code, ServingError, as_serving_error, invalid
+from tritoncore.errors import Code, ServingError, as_serving_error, invalid, shutting_down
 from tritoncore.repository import ensembles
 from tritoncore.repository.backends import Backends
 from tritoncore.repository.entry import Catalog, Entry
@@ -353,7 +353,7 @@ class Loader:
 
     def _refuse_if_stopping(self) -> None:
         if self._stopping:
-            raise ServingError("the server is shutting down", Code.UNAVAILABLE)
+            raise shutting_down()
 
 
 def _changes_decoupling(copy: LoadedVersion, steps_decoupled: bool) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tritoncore.config.schema import ModelConfig, ModelInput, ModelWarmup
+from tritoncore.config.tensors import translate
 from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest
 from tritoncore.repository.layout import read_file
@@ -47,8 +48,7 @@ def _row(folder: Path, config: ModelConfig, sample: ModelWarmup) -> dict[str, Ar
         spec = declared.get(name, ModelInput())
         array = _values(folder, name, given)
         if spec.HasField("reshape"):
-            free = (size for size, dim in zip(given.dims, spec.dims, strict=False) if dim == -1)
-            array = array.reshape([next(free) if dim == -1 else dim for dim in spec.reshape.shape])
+            array = array.reshape(translate(given.dims, spec.dims, spec.reshape.shape))
         if config.max_batch_size and not spec.is_shape_tensor:
             array = array[np.newaxis]
         row[name] = array

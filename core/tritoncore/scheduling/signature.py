@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tritoncore.config.schema import ModelConfig, ModelInput, ModelOutput
-from tritoncore.config.tensors import any_rank_names
+from tritoncore.config.tensors import any_rank_names, translate
 from tritoncore.errors import ServingError, invalid
 from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, DeviceTensor, DType, Tensor, on_host
 
@@ -24,12 +24,6 @@ def _matches(shape: Shape, pattern: Shape) -> bool:
     return len(shape) == len(pattern) and all(
         wanted in (-1, size) for size, wanted in zip(shape, pattern, strict=True)
     )
-
-
-def _translate(shape: Shape, source: Shape, target: Shape) -> Shape:
-    """Carries the variable dimensions of `shape`, which matches `source`, into `target`."""
-    variable = (size for size, wanted in zip(shape, source, strict=True) if wanted == -1)
-    return tuple(next(variable, -1) if size == -1 else size for size in target)
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,7 +144,7 @@ class Signature:
             if port.name in inputs and port.inner_shape is not None:
                 tensor = inputs[port.name]
                 inputs[port.name] = tensor.reshape(
-                    _translate(tensor.shape, port.shape, port.inner_shape)
+                    translate(tensor.shape, port.shape, port.inner_shape)
                 )
         return 1 if rows < 0 else rows
 
@@ -211,7 +205,7 @@ class Signature:
                 tensor = self._convert(name, tensor, device_outputs)
             port = self._outputs[name]
             if port.inner_shape is not None and _matches(tensor.shape, port.inner_shape):
-                tensor = tensor.reshape(_translate(tensor.shape, port.inner_shape, port.shape))
+                tensor = tensor.reshape(translate(tensor.shape, port.inner_shape, port.shape))
             shown[name] = tensor
         return shown
 

@@ -169,10 +169,6 @@ def reportable(error: Exception) -> ServingError:
     return as_serving_error(error)
 
 
-def shutting_down() -> ServingError:
-    return ServingError("the server is shutting down", Code.UNAVAILABLE)
-
-
 def parse(message_type: type[_M], message: Incoming) -> _M:
     try:
         return message_type.FromString(bytes(message))

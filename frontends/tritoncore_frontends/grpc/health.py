@@ -3,7 +3,8 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from tritoncore_frontends.grpc.calls import Incoming, StreamCall, UnaryCall, parse, shutting_down
+from tritoncore.errors import shutting_down
+from tritoncore_frontends.grpc.calls import Incoming, StreamCall, UnaryCall, parse
 from tritoncore_frontends.grpc.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 if TYPE_CHECKING:

@@ -15,14 +15,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tritoncore.errors import Code, ServingError
+from tritoncore.errors import Code, ServingError, shutting_down
 from tritoncore.messages import Call, InferResponse
 from tritoncore_frontends.grpc.calls import (
     Incoming,
     Outgoing,
     StreamCall,
     reportable,
-    shutting_down,
 )
 from tritoncore_frontends.grpc.decoding import Delivery, identify
 from tritoncore_frontends.grpc.encoding import encode_response, encode_stream_error

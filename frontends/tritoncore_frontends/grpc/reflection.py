@@ -3,9 +3,9 @@
 from google.protobuf.descriptor import FileDescriptor
 
 from tritoncore.config.schema import POOL
-from tritoncore.errors import ServingError
+from tritoncore.errors import ServingError, shutting_down
 from tritoncore_frontends.grpc import health_pb2, inference_pb2, reflection_pb2
-from tritoncore_frontends.grpc.calls import Incoming, Status, StreamCall, parse, shutting_down
+from tritoncore_frontends.grpc.calls import Incoming, Status, StreamCall, parse
 from tritoncore_frontends.grpc.reflection_pb2 import (
     ServerReflectionRequest,
     ServerReflectionResponse,

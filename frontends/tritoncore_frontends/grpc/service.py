@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.message import Message
 
-from tritoncore.errors import Code, ServingError
+from tritoncore.errors import Code, ServingError, shutting_down
 from tritoncore_frontends.access import Access
 from tritoncore_frontends.grpc import health, reflection
 from tritoncore_frontends.grpc import inference_pb2 as pb
@@ -21,7 +21,6 @@ from tritoncore_frontends.grpc.calls import (
     UnaryCall,
     parse,
     reportable,
-    shutting_down,
 )
 from tritoncore_frontends.grpc.control import Control
 from tritoncore_frontends.grpc.infer_stream import InferStream
