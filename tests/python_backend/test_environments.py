@@ -107,6 +107,33 @@ def test_a_conda_folder_and_its_conda_pack_archive(lab):
     assert unpacked["prefix"] == str(folder) != packed["prefix"]
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_pytorch_shares_tensors_both_ways_by_dlpack(lab):
+    def execute(self, requests):
+        import torch
+
+        given = requests[0].inputs()[0]
+        shared = torch.from_dlpack(given)
+        assert shared.data_ptr() == given.as_numpy().ctypes.data
+        assert torch.equal(torch.utils.dlpack.from_dlpack(given.to_dlpack()), shared)
+        for dtype in (torch.bool, torch.uint8, torch.float16, torch.bfloat16, torch.float64):
+            for value in (shared.to(dtype), shared[0].to(dtype), shared[:0].to(dtype)):
+                for source in (value, torch.utils.dlpack.to_dlpack(value)):
+                    back = torch.from_dlpack(pb.Tensor.from_dlpack("T", source))
+                    assert back.dtype == dtype and torch.equal(back, value)
+        return [pb.InferenceResponse([pb.Tensor.from_dlpack("Y", (shared * 2)[::2])])]
+
+    folder = cached(
+        "torch",
+        [sys.executable, "-m", "venv", "{}"],
+        ["{}/bin/python", "-m", "pip", "install", "-q", "numpy", "torch==2.13.0"],
+    )
+    model = lab.load(execute, uses(folder))
+    for size in (4, 50_000):
+        assert model(*range(size)) == list(range(0, 2 * size, 4))
+
+
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     """A tiny environment, laid out as conda-pack does, that borrows this one's NumPy."""
