@@ -7,8 +7,11 @@ import sys
 import threading
 import time
 
+import numpy as np
 import psutil
 import pytest
+import tritonclient.http as httpclient
+from tritonclient.utils import InferenceServerException
 
 from tests.python_backend import kit
 from tests.python_backend.lab import DECOUPLED, SIGNATURE, Lab, model_files, refused
@@ -171,6 +174,24 @@ def test_death_during_initialize_fails_the_load(lab):
         lab.load(initialize)
 
 
+def test_a_stuck_initialize_is_shown_and_fails_the_load_or_the_restart(tmp_path, caplog):
+    limit = parameter("tritoncore.initialize_timeout_secs", "5")
+    with Lab(tmp_path, backend_config={"python": {"restart-attempts": "1"}}) as lab:
+        stuck, model = lab.write(*fragile(), limit), lab.load(*fragile(), limit)
+        for gate in ("slow", "die"):
+            stuck.open(gate)
+            model.open(gate)
+        loading = lab.pool.submit(lab.server.load_model, stuck.name)
+        with refused("SIGKILL"):
+            model(0, id="SIGKILL")
+        with refused("initialize_timeout_secs", code=Code.UNAVAILABLE):
+            model(0)
+        with refused("initialize ran past its timeout of 5 s"):
+            loading.result()
+        assert all(map(is_gone, stuck.notes("initialize") + model.notes("initialize")))
+    assert any("model.py" in line and "in initialize" in line for line in caplog.messages)
+
+
 def plain_hang():
     def execute(self, requests):
         while kit.first(requests[0]):
@@ -258,3 +279,39 @@ def test_no_process_outlives_a_killed_server(launch, tmp_path):
     wait_until(lambda: notes.exists() and len(notes.read_text().split()) == 2)
     server.process.kill()
     wait_until(lambda: all(map(is_gone, notes.read_text().split())), timeout=20)
+
+
+WITHOUT_LINUX = """
+import fcntl, mmap, os
+del os.memfd_create, os.waitid, fcntl.F_SETSIG, mmap.MADV_REMOVE
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere every test takes these paths")
+def test_the_portable_fallbacks_carry_tensors_replace_a_worker_and_end_it(launch, tmp_path):
+    def execute(self, requests):
+        if requests[0].request_id():
+            os._exit(5)
+        kit.note("pids", os.getpid())
+        return [kit.answer(kit.given(requests[0]) + 1)]
+
+    def infer(**options):
+        given = httpclient.InferInput("X", sent.shape, "INT64").set_data_from_numpy(sent)
+        return client.infer("m", [given], **options).as_numpy("Y")
+
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_LINUX)
+    (tmp_path / "uvloop.py").write_text("raise ImportError")
+    files = model_files(execute)
+    folder = write_model(tmp_path / "models", "m", 'backend: "python"', *SIGNATURE, files=files)
+    server = launch(tmp_path / "models", env={"PYTHONPATH": str(tmp_path)})
+    sent = np.arange(1 << 20)
+    with httpclient.InferenceServerClient(server.http) as client:
+        for _ in range(3):
+            np.testing.assert_array_equal(infer(), sent + 1)
+        with pytest.raises(InferenceServerException, match="exited with code 5"):
+            infer(request_id="die")
+        np.testing.assert_array_equal(infer(), sent + 1)
+    worker = int((folder / "1" / "pids.notes").read_text().split()[-1])
+    assert not any("memfd" in each.path for each in psutil.Process(worker).memory_maps())
+    server.process.kill()
+    wait_until(lambda: is_gone(worker))

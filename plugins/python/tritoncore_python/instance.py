@@ -62,7 +62,8 @@ class PythonInstance:
         worker.link.handlers[wire.READINESS] = self._on_readiness
         worker.executions.uses_gpu = self._context.kind != "CPU"
         try:
-            is_async = await worker.command("initialize", self._arguments())
+            limit = self._model.options.initialize_timeout_secs
+            is_async = await worker.command("initialize", self._arguments(), limit)
         except BaseException:
             await worker.kill()
             raise

@@ -114,7 +114,8 @@ class PythonModel:
 
     async def _ask_for_config(self, launch: Launch, config: str) -> str | None:
         self._spare = await Worker.start(launch, self.context)
-        completed: str | None = await self._spare.command("complete", config)
+        limit = self.options.initialize_timeout_secs
+        completed: str | None = await self._spare.command("complete", config, limit)
         return completed
 
     async def start_worker(self, launch: Launch) -> Worker:

@@ -46,6 +46,8 @@ class BackendOptions:
 class ModelOptions:
     environment: str
     max_concurrent_executes: int
+    initialize_timeout_secs: float
+    """0 for none."""
     isolate_gpu: bool
     device_inputs: bool
 
@@ -57,6 +59,8 @@ class ModelOptions:
             max_concurrent_executes=_count(
                 given, "the parameter", "tritoncore.max_concurrent_executes", 1, 1
             ),
+            # The server has checked it, as it does every `tritoncore.` parameter.
+            initialize_timeout_secs=float(given.get("tritoncore.initialize_timeout_secs", 0)),
             isolate_gpu=_switch(given, "tritoncore.isolate_gpu", False),
             device_inputs=not _switch(given, "FORCE_CPU_ONLY_INPUT_TENSORS", True),
         )

@@ -4,6 +4,7 @@ import asyncio
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from tritoncore.backend import Code, ModelContext, ServingError
@@ -34,7 +35,8 @@ class Worker:
         self._outcome: asyncio.Future[tuple[Any, Any]] | None = None
 
         self.link = link = Link(process, loop, self._on_broken_link)
-        self.executions = Executions(link, loop, model.execute_timeout_secs, self._on_timeout)
+        limit = model.execute_timeout_secs
+        self.executions = Executions(link, loop, limit, partial(self._give_up, "execute", limit))
         self.desk = ServiceDesk(link, model.backend.services, model.logger)
         self._calls = Calls(link, model.backend.services, self.executions.parents)
         link.handlers[wire.OUTCOME] = self._on_outcome
@@ -50,14 +52,23 @@ class Worker:
             await Worker(launch, await starting, model).kill()
             raise
 
-    async def command(self, name: str, argument: object = None) -> Any:
+    async def command(self, name: str, argument: object = None, timeout_secs: float = 0) -> Any:
         """Runs one of the model's life-cycle methods, and raises if that fails or kills it."""
         self._outcome = outcome = self._loop.create_future()
         self.link.send((wire.COMMAND, name, argument))
         either: list[asyncio.Future[Any]] = [outcome, self.ended]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        step = "auto_complete_config" if name == "complete" else name
+        await asyncio.wait(
+            either, timeout=timeout_secs or None, return_when=asyncio.FIRST_COMPLETED
+        )
+        if not (outcome.done() or self.ended.done()):
+            self._give_up(step, timeout_secs)
+            await asyncio.shield(self.ended)
+            raise ServingError(
+                f"{step} ran past its timeout of {timeout_secs:g} s "
+                "(tritoncore.initialize_timeout_secs); the log shows where it was"
+            )
         if not outcome.done():
-            step = "auto_complete_config" if name == "complete" else name
             words = " | ".join(self._process.last_words)
             raise ServingError(
                 f"the model's process {self.ended.result()} before {step} finished"
@@ -93,13 +104,12 @@ class Worker:
         await asyncio.shield(self.ended)
         self.desk.close_metrics()
 
-    def _on_timeout(self) -> None:
+    def _give_up(self, step: str, limit: float) -> None:
         if not self.usable:
             return
-        limit = self._model.execute_timeout_secs
-        self._verdict = f"was replaced, because execute ran past its timeout of {limit:g} s"
+        self._verdict = f"was replaced, because {step} ran past its timeout of {limit:g} s"
         self._model.logger.error(
-            "execute has run past its timeout of %g s; its stack follows", limit
+            "%s has run past its timeout of %g s; its stack follows", step, limit
         )
         self._process.signal(signal.SIGUSR2)
         self.link.send((wire.SHOW_TASKS,))

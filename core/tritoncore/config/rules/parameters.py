@@ -24,8 +24,9 @@ SETTINGS = {
     "any_rank": _NAMES,
     "max_concurrent_executes": _LIMIT,
     "isolate_gpu": _SWITCH,
+    "initialize_timeout_secs": _SECONDS,
 }
-_PYTHON_ONLY = ("max_concurrent_executes", "isolate_gpu")
+_PYTHON_ONLY = ("max_concurrent_executes", "isolate_gpu", "initialize_timeout_secs")
 
 
 def check_parameters(config: ModelConfig, report: Report, *, complete: bool) -> None:
