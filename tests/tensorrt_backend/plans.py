@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.devices.standin import Driver, cached_folder, compile_library, libraries
 
 DOUBLE = Path(__file__).parent / "double"
@@ -14,6 +16,8 @@ VERSIONS = {10: "10.16.1.11", 11: "11.4.0.106"}
 
 def real_bindings(major):
     """The real Python bindings (1 MB, fetched once), with empty libraries under them."""
+    if major == 10 and sys.version_info >= (3, 14):
+        pytest.skip("TensorRT 10 has no bindings for this Python")
 
     def fill(folder):
         for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
