@@ -1,5 +1,6 @@
 import argparse
 import json
+import random
 import shutil
 import ssl
 import subprocess
@@ -191,3 +192,22 @@ def test_mutual_tls_from_start_to_shutdown(launch, repository, tmp_path):
         assert len(reader.file.read()) == int(headers["Content-Length"]) > len(body)
         assert server.process.wait(TIMEOUT) == 0
     assert "run out" not in server.log()
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
+@pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
+def test_tls_carries_repeated_and_pipelined_bodies_of_any_size(launch, repository, tmp_path, loop):
+    chain, key = self_signed(tmp_path, "server")
+    if loop == "asyncio":
+        (tmp_path / "uvloop.py").write_text("raise ImportError")
+    flags = "--http-use-ssl", f"--http-server-cert={chain}", f"--http-server-key={key}"
+    env = {"PYTHONPATH": str(tmp_path)}
+    server = launch(repository, *flags, "--allow-grpc=false", until=None, env=env)
+    wait_until(lambda: "is ready" in server.log())
+    rng = random.Random(0)
+    with Wire(server, ssl.create_default_context(cafile=chain)) as wire:
+        for size in (2, 5000, 16_384, 65_536, 100_000):
+            for count in (1, 3, 1):
+                bodies = [rng.randbytes(size) for _ in range(count)]
+                wire.send(b"".join(map(raw_request, bodies)))
+                assert [wire.response() for _ in bodies] == [(200, body) for body in bodies]

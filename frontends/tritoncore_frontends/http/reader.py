@@ -71,7 +71,7 @@ class Reader:
                 self.incoming = exchange
                 return self._read_past_parser(exchange, buffer[start:count])
             exchange.body = buffer[start:end].tobytes()
-            self._connection.waiting.append(exchange)
+            self._accept(exchange)
             return buffer[end:count] if count > end else b""
 
         size = memory.find(b"\r\n\r\n", 0, min(count, MAX_HEAD_SIZE)) + 4
