@@ -132,6 +132,11 @@ def from_raw(name: str, datatype: str, shape: Sequence[int], raw: bytes | memory
             f"input '{name}' has {len(raw)} bytes of data, but {datatype} with the shape "
             f"{list(shape)} takes {count * dtype.itemsize}"
         )
+    return view_raw(shape, dtype, raw)
+
+
+def view_raw(shape: Sequence[int], dtype: DType, raw: bytes | memoryview) -> Array:
+    """For numbers whose shape is known to be sound, and to take just those bytes."""
     array: Array = np.ndarray(shape, dtype, raw)
     # Compiled kernels may assume alignment, which data behind a JSON header lacks.
     return array if array.flags.aligned else array.copy()

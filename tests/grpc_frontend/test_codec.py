@@ -85,10 +85,14 @@ def test_splitting_a_damaged_message_never_changes_its_meaning():
     assert split_count > 1000
 
 
-def test_stencil_never_reads_a_changed_message_differently():
+@pytest.mark.parametrize("count", [2, 5000])
+def test_stencil_never_reads_a_changed_message_differently(count):
     def outcome(decoder, wire):
         try:
-            return repr(decoder.decode(wire))
+            decoded, delivery = decoder.decode(wire)
+            tensors = {name: array.tobytes() for name, array in decoded.inputs.items()}
+            assert all(array.flags.aligned for array in decoded.inputs.values())
+            return repr((decoded, delivery)), tensors
         except ServingError as error:
             return error.message
 
@@ -96,8 +100,8 @@ def test_stencil_never_reads_a_changed_message_differently():
         return RequestDecoder(Limits(), SharedMemory(NoEngine(), enabled=False))
 
     rng, seasoned = random.Random(0), new_decoder()
-    sound = request("m", "id", {"a": np.arange(2), "b": np.int8([1])}, x=1).SerializeToString()
-    for position in range(len(sound)):
+    sound = request("m", "id", {"a": np.arange(count), "b": np.int8([1])}, x=1).SerializeToString()
+    for position in (*range(min(len(sound), 120)), *range(len(sound) - 20, len(sound))):
         for value in (sound[position], 0xFF, rng.randrange(128)):
             wire = sound[:position] + bytes([value]) + sound[position + 1 :]
             assert outcome(seasoned, wire) == outcome(new_decoder(), wire)
@@ -113,8 +117,10 @@ def test_large_output_is_not_copied():
 
 def test_large_input_is_a_view_of_the_message():
     wire = request("m", inputs={"IN": np.ones(100_000, np.uint8)}).SerializeToString()
-    decoded, _ = RequestDecoder(Limits(), None).decode(wire)
-    assert np.shares_memory(decoded.inputs["IN"], np.frombuffer(wire, np.uint8))
+    decoder = RequestDecoder(Limits(), None)
+    for _ in ("read in full", "from its layout", "by its stencil"):
+        decoded, _ = decoder.decode(wire)
+        assert np.shares_memory(decoded.inputs["IN"], np.frombuffer(wire, np.uint8))
 
 
 def test_remembered_layout_keeps_every_field_and_shares_nothing(decode):

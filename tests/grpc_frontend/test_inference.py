@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.shared_memory import SharedMemory
 
 import grpc
@@ -32,6 +33,16 @@ def test_stock_clients(server):
     for result in results:
         assert result.as_numpy("OUT").tolist() == [4, 5]
         assert (result.get_response().id, result.get_response().model_version) == ("r", "1")
+
+
+@pytest.mark.parametrize("size", [16_000, 20_000, 600_000, 1_048_500, 1_100_000])
+def test_repeated_large_calls_each_get_their_own_bytes(client, size):
+    arrays = np.random.default_rng(size).integers(0, 256, (12, size), np.uint8)
+    with ThreadPoolExecutor(4) as pool:
+        replies = pool.map(
+            lambda x: client.infer(request("mirror", inputs={"IN_UINT8": x})), arrays
+        )
+        assert [reply.raw_output_contents[0] for reply in replies] == list(map(bytes, arrays))
 
 
 def test_every_datatype_as_raw_contents(client):

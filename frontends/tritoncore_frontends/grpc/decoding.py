@@ -2,13 +2,15 @@
 
 Reading fields through protobuf is most of what a small request costs, and a client's requests
 seldom differ in more than their id and data. So the rest of a request is checked once, and the
-result is remembered under its exact bytes. A small request that even has the length of an earlier
-one is compared with that one directly, without protobuf.
+result is remembered under its exact bytes. A request that even has the length of an earlier one
+is compared with that one directly, without protobuf.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, pairwise
+from functools import partial
+from itertools import chain, pairwise, starmap
+from operator import itemgetter
 from struct import Struct
 from typing import Any, TypeAlias
 
@@ -16,7 +18,16 @@ import numpy as np
 
 from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest
-from tritoncore.tensors import DATATYPES, Array, DType, Tensor, dtype_of, element_count, from_raw
+from tritoncore.tensors import (
+    DATATYPES,
+    Array,
+    DType,
+    Tensor,
+    dtype_of,
+    element_count,
+    from_raw,
+    view_raw,
+)
 from tritoncore_frontends.classification import class_count
 from tritoncore_frontends.grpc import inference_pb2 as pb
 from tritoncore_frontends.grpc.calls import Incoming, parse
@@ -74,10 +85,12 @@ class _Layout:
         for (name, datatype, shape, dtype, size), raw in zip(
             self.inputs, raw_contents, strict=True
         ):
-            if len(raw) == size and type(raw) is bytes:  # Which is always aligned.
+            if len(raw) != size:
+                tensors[name] = from_raw(name, datatype, shape, raw)
+            elif type(raw) is bytes:  # Which is always aligned.
                 tensors[name] = np.ndarray(shape, dtype, raw)
             else:
-                tensors[name] = from_raw(name, datatype, shape, raw)
+                tensors[name] = view_raw(shape, dtype, raw)
         like = self.template
         return InferRequest(
             like.model_name,
@@ -99,7 +112,7 @@ class _Layout:
 class _Stencil:
     """A layout at one length. It cuts a message into: fixed bytes, id, fixed bytes, data, ..."""
 
-    cut: Callable[[Incoming], tuple[bytes, ...]]
+    cut: Callable[[Incoming], tuple[Raw, ...]]
     fixed: tuple[bytes, ...]
     layout: _Layout
 
@@ -112,8 +125,19 @@ class _Stencil:
         if len(ids) > 1 or not data or ids[0] > data[0]:
             return None
         edges = [0, *chain(*ids, *data), len(wire)]
-        cut = Struct("".join(f"{end - start}s" for start, end in pairwise(edges))).unpack
-        return cls(cut, cut(wire)[::2], layout)
+        cut: Callable[[Incoming], tuple[Raw, ...]]
+        if len(wire) < _SLICE_FROM_BYTES:
+            cut = Struct("".join(f"{end - start}s" for start, end in pairwise(edges))).unpack
+        else:
+            cut = partial(_views, itemgetter(*starmap(slice, pairwise(edges))))
+        fixed = cut(wire)[::2]
+        if sum(map(len, fixed)) > 2 * _MAX_LAYOUT_BYTES:
+            return None
+        return cls(cut, tuple(map(bytes, fixed)), layout)
+
+
+def _views(slices: Callable[[memoryview], tuple[Raw, ...]], wire: Incoming) -> tuple[Raw, ...]:
+    return slices(memoryview(wire))
 
 
 def identify(wire: Incoming) -> pb.ModelInferRequest:
@@ -155,8 +179,8 @@ class RequestDecoder:
         for stencil in self._stencils.get(len(wire), ()):
             pieces = stencil.cut(wire)
             # Any other id is left to protobuf, which checks its UTF-8.
-            if pieces[::2] == stencil.fixed and pieces[1].isascii():
-                request = stencil.layout.fill(pieces[1].decode(), pieces[3::2], len(wire))
+            if pieces[::2] == stencil.fixed and (text := bytes(pieces[1])).isascii():
+                request = stencil.layout.fill(text.decode(), pieces[3::2], len(wire))
                 return request, stencil.layout.delivery
 
         message, raw_contents = _parse_apart(wire)
@@ -165,7 +189,7 @@ class RequestDecoder:
         layout = self._layouts.get(key)
         if layout and len(layout.inputs) == len(raw_contents):
             request = layout.fill(request_id, raw_contents, len(wire))
-            if len(wire) < _SLICE_FROM_BYTES and layout.is_sized and request_id.isascii():
+            if layout.is_sized and request_id.isascii():
                 self._add_stencil(wire, layout)
             return request, layout.delivery
 

@@ -14,7 +14,7 @@ import orjson
 
 from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest
-from tritoncore.tensors import Array, DType, dtype_of, element_count, from_raw
+from tritoncore.tensors import Array, DType, dtype_of, element_count, from_raw, view_raw
 from tritoncore_frontends.http.encoding import AS_BINARY, AS_JSON, OutputForm
 from tritoncore_frontends.http.exchange import Buffer
 from tritoncore_frontends.http.json_tensors import read_values
@@ -199,10 +199,12 @@ def attach_binary(request: InferRequest, layout: Layout, binary: Buffer) -> None
         raise _wrong_size(layout, len(binary))
     for name, datatype, shape, start, end, dtype in layout.binary_inputs:
         raw = binary[start:end]
-        if dtype is not None and type(raw) is bytes:  # Which is always aligned.
+        if dtype is None:
+            request.inputs[name] = from_raw(name, datatype, shape, raw)
+        elif type(raw) is bytes:  # Which is always aligned.
             request.inputs[name] = np.ndarray(shape, dtype, raw)
         else:
-            request.inputs[name] = from_raw(name, datatype, shape, raw)
+            request.inputs[name] = view_raw(shape, dtype, raw)
 
 
 def _wrong_size(layout: Layout, size: int) -> ServingError:

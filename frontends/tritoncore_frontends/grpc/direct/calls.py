@@ -54,8 +54,7 @@ class UnaryCall(Stream):
         connection = self._connection
         sender = connection.sender
         if (
-            type(message) is bytes
-            and self.client_ended
+            self.client_ended
             and not connection.site.compression_level
             and sender.try_reply(self, message)
         ):

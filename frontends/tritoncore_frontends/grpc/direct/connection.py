@@ -250,7 +250,7 @@ class Connection(asyncio.BufferedProtocol):
             elif setting == Setting.MAX_FRAME_SIZE:
                 if not frames.DEFAULT_FRAME_BYTES <= value < 1 << 24:
                     raise Violation(f"{value} cannot be the largest frame size")
-                sender.max_frame = value
+                sender.max_frame = min(value, WRITE_BYTES)
             elif setting == Setting.HEADER_TABLE_SIZE and value < frames.DEFAULT_TABLE_BYTES:
                 sender.give_up_table()
             elif setting == Setting.ENABLE_PUSH and value > 1:

@@ -90,11 +90,11 @@ class Sender:
                 self._transport.abort()
         self.flush_soon()
 
-    def try_reply(self, outlet: Outlet, message: bytes) -> bool:
-        """Frames a whole small reply in one step, unless something is in its way."""
+    def try_reply(self, outlet: Outlet, message: Outgoing) -> bool:
+        """Frames a whole reply in one step, unless something is in its way."""
         size = len(message) + 5
         if (
-            size > DEFAULT_FRAME_BYTES
+            size > self.max_frame
             or size > self.window
             or size > self.initial_window + outlet.credit
             or self._table != _TABLE_READY
@@ -104,13 +104,18 @@ class Sender:
         self.window -= size
         self.has_sent = True
         id = outlet.id
-        self._frames += (
-            _pack_opening(
-                2 << 8 | HEADERS, END_HEADERS, id, _SHORT_HEADERS, size << 8, 0, id, size - 5
-            ),
-            message,
-            _pack_closing(1 << 8 | HEADERS, _LAST, id, _SHORT_TRAILERS),
+        opening = _pack_opening(
+            2 << 8 | HEADERS, END_HEADERS, id, _SHORT_HEADERS, size << 8, 0, id, size - 5
         )
+        closing = _pack_closing(1 << 8 | HEADERS, _LAST, id, _SHORT_TRAILERS)
+        if isinstance(message, bytes):
+            self._frames += opening, message, closing
+        else:
+            self._frames += opening, *message.pieces, closing
+            self._has_views = True
+        if size > DEFAULT_FRAME_BYTES:
+            # A large one gains nothing by sharing a write, and its client can start on it.
+            self._write()
         return True
 
     def send_headers(self, stream_id: int, encoding: bytes) -> None:
@@ -181,7 +186,7 @@ class Sender:
                     self._queued.add(outlet.id)
                     self._queue.append(outlet)
                 return
-            size = min(outlet.unsent, own_window, self.window, self.max_frame, WRITE_BYTES)
+            size = min(outlet.unsent, own_window, self.window, self.max_frame)
             self._frames.append(HEADER.pack(size << 8 | DATA, 0, outlet.id))
             self._has_views |= outlet.unsent > SMALL_BYTES
             self.has_sent = True
