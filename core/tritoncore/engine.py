@@ -8,6 +8,8 @@ from importlib import metadata
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from tritoncore.backend.request import Request
 from tritoncore.backend.services import MetricFamily, MetricKind
 from tritoncore.devices.driver import reporting_fatal_errors
@@ -110,6 +112,21 @@ class Engine:
         """Counts a request that a frontend refused before `submit`."""
         with suppress(ServingError):
             self.model(model_name, model_version).stats.record_failure("OTHER", 0)
+
+    def request_memory(self, model_name: str, model_version: str, size: int) -> memoryview:
+        """Room for a large request that is about to be read, where its model's backend wants it."""
+        try:
+            allocate = self.repository.find(model_name, model_version).allocator
+            if allocate is not None:
+                room = allocate(size).data
+                if room.readonly or (room.format, room.shape, room.strides) != ("B", (size,), (1,)):
+                    raise TypeError(f"it must give a writable, contiguous array of {size} uint8")
+                return room
+        except ServingError:
+            pass  # It is for `submit` to refuse the request, or to load the model.
+        except Exception:
+            logger.exception("The allocator of model '%s' failed", model_name)
+        return np.empty(size, np.uint8).data
 
     def hold_bytes(self, count: int) -> None:
         """For a body that is still being read. Raises if the server holds too much already."""

@@ -8,7 +8,7 @@ from tritoncore.backend.contexts import (
     InstanceHealth,
     ModelContext,
 )
-from tritoncore.backend.hooks import API_VERSION, BatchRule, Instance, hookimpl
+from tritoncore.backend.hooks import API_VERSION, Allocator, BatchRule, Instance, hookimpl
 from tritoncore.backend.request import Request
 from tritoncore.backend.services import Metric, MetricFamily, Services
 from tritoncore.config import TensorSpec, complete_config, config_to_dict, parse_config_json
@@ -21,6 +21,7 @@ __all__ = [
     "API_VERSION",
     "CONFIG_DTYPES",
     "DTYPES",
+    "Allocator",
     "Array",
     "Backend",
     "BackendContext",

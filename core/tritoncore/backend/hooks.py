@@ -14,6 +14,7 @@ import pluggy
 from tritoncore.backend.batch import Batch
 from tritoncore.backend.contexts import Backend, BackendContext, InstanceContext, ModelContext
 from tritoncore.backend.request import Request
+from tritoncore.tensors import Array
 
 API_VERSION = 1
 
@@ -22,6 +23,8 @@ hookimpl = pluggy.HookimplMarker("tritoncore")
 
 BatchRule: TypeAlias = Callable[[Sequence[Request], Request], bool]
 """Given a batch that is not empty and the next request, says whether that request may join."""
+Allocator: TypeAlias = Callable[[int], Array]
+"""Given a size, returns a writable array of that many bytes. It is called on the loop."""
 
 
 class Instance(Protocol):
@@ -58,4 +61,12 @@ class BackendHooks(Protocol):
         """A further condition for the dynamic batcher. The rule must be quick and keep no state.
 
         A model's own `batchstrategy.py` may implement this hook too, and then comes first.
+        """
+
+    @hookspec(firstresult=True)
+    def tritoncore_allocator(self, model: ModelContext) -> Allocator | None:
+        """Memory for frontends to read this model's large requests into, to spare it a copy.
+
+        An input that lies in such an array has the array as its `base`; any input may lie
+        elsewhere. The memory is in use until the array is dropped, which may be after an unload.
         """

@@ -173,6 +173,7 @@ class LoadedVersion:
         return placements, {
             "labels": layout.read_labels(revision.folder, config),
             "batch_rule": self._backend.batch_rule(context),
+            "allocator": self._backend.hooks.tritoncore_allocator(model=context),
             "initial_state": read_initial_state(config, revision.folder),
         }
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from time import monotonic_ns
 from typing import Any
 
-from tritoncore.backend.hooks import BatchRule
+from tritoncore.backend.hooks import Allocator, BatchRule
 from tritoncore.backend.layout import BatchLayout
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError
@@ -44,6 +44,7 @@ class ServedModel:
         labels: Mapping[str, list[str]] | None = None,
         namespace: str = "",
         batch_rule: BatchRule | None = None,
+        allocator: Allocator | None = None,
         initial_state: Mapping[str, Array] | None = None,
     ) -> None:
         self.runtime = runtime
@@ -55,6 +56,7 @@ class ServedModel:
         self.decoupled = config.model_transaction_policy.decoupled
         self.signature = Signature(name, config)
         self.layout = BatchLayout(config)
+        self.allocator = allocator
         self._labels = dict(labels or {})
         self._cached = self._uses_cache()
         self.jobs: set[Job] = set()

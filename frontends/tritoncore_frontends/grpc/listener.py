@@ -12,6 +12,7 @@ from tritoncore_frontends.grpc.calls import Transport
 from tritoncore_frontends.grpc.direct.transport import DirectTransport
 from tritoncore_frontends.grpc.service import Service
 from tritoncore_frontends.grpc.tls import tls_context
+from tritoncore_frontends.grpc.wire import leading_texts
 
 if TYPE_CHECKING:
     from tritoncore.engine import Engine
@@ -30,12 +31,18 @@ async def listen(engine: "Engine", options: argparse.Namespace) -> AsyncIterator
     if not options.grpc_use_ssl_mutual:
         warn_of_open_uploads(engine.settings, access, host, "--grpc-restricted-protocol")
 
+    def memory(opening: memoryview, size: int) -> memoryview:
+        # An inference request starts with its model's name and version.
+        return engine.request_memory(*leading_texts(opening), size)
+
     route, tls = Service(engine, options, access).route, tls_context(options)
     transport: Transport
     try:
         if options.grpc_transport in ("auto", "direct"):
             patience = engine.settings.stalled_reader_timeout_secs
-            transport = DirectTransport(route, options, engine, write_timeout=patience, tls=tls)
+            transport = DirectTransport(
+                route, options, engine, write_timeout=patience, tls=tls, memory=memory
+            )
         else:
             # Importing grpcio takes time and memory.
             from tritoncore_frontends.grpc.grpcio_transports import open_transport

@@ -52,6 +52,17 @@ def locate_fields(wire: bytes | memoryview) -> list[tuple[int, int, int, int]] |
     return None
 
 
+def leading_texts(opening: memoryview) -> tuple[str, str]:
+    """Fields 1 and 2, where a message starts with them and they are short. It is only a guess."""
+    start, texts = opening[:260].tobytes(), []
+    for tag in (1 << 3 | _SIZED, 2 << 3 | _SIZED):
+        text = b""
+        if len(start) > 1 and start[0] == tag and start[1] < 0x80:
+            text, start = start[2 : 2 + start[1]], start[2 + start[1] :]
+        texts.append(text.decode(errors="replace"))
+    return texts[0], texts[1]
+
+
 def _read_size(wire: bytes | memoryview, position: int) -> tuple[int, int]:
     size = 0
     for shift in range(0, 35, 7):

@@ -6,7 +6,8 @@ from tritoncore.errors import Code, ServingError
 from tritoncore_frontends.http.exchange import Buffer, Exchange
 
 JSON_LENGTH = b"inference-header-content-length"
-_ALIGNMENT = 16
+_ALIGNMENT = 64
+_SMALL_BYTES = 32 << 10
 _READ_BYTES = 2 << 20
 
 
@@ -37,8 +38,7 @@ class Upload:
         if self.missing:
             # The loop reads on for as long as reads fill their room. With a byte to spare, the
             # last one does not.
-            json_length = exchange.headers.get(JSON_LENGTH, b"").strip()
-            self._buffer = _aligned(self.missing + 1, json_length)
+            self._buffer = _allocate(exchange, self.missing + 1)
 
     def add(self, data: Buffer) -> None:
         buffer = self._buffer
@@ -69,8 +69,14 @@ class Upload:
         return buffer[:-1] if isinstance(buffer, memoryview) else memoryview(buffer)
 
 
-def _aligned(size: int, json_length: bytes) -> memoryview:
-    """Untouched memory, placed so that the tensor behind the JSON needs no copy to be aligned."""
-    tensor_start = int(json_length) if json_length.isdigit() and len(json_length) < 20 else 0
-    padding = -tensor_start % _ALIGNMENT
-    return np.empty(padding + size, np.uint8).data[padding:]
+def _allocate(exchange: Exchange, size: int) -> memoryview:
+    """Placed so that the tensor behind the JSON needs no copy to be aligned."""
+    json_length = exchange.headers.get(JSON_LENGTH, b"").strip()
+    has_tensors = json_length.isdigit() and len(json_length) < 20
+    padding = -int(json_length) % _ALIGNMENT if has_tensors else 0
+    if has_tensors and size > _SMALL_BYTES and b"content-encoding" not in exchange.headers:
+        engine, target = exchange.connection.site.engine, exchange.target
+        memory = engine.request_memory(target.model_name, target.model_version, padding + size)
+    else:
+        memory = np.empty(padding + size, np.uint8).data
+    return memory[padding:]

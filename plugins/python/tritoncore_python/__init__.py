@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from tritoncore.backend import (
+    Allocator,
     Backend,
     BackendContext,
     Instance,
@@ -39,6 +40,15 @@ def tritoncore_model(model: ModelContext) -> Iterator[PythonModel]:
         if model.auto_complete:
             python_model.complete_config()
         yield python_model
+
+
+@hookimpl
+def tritoncore_allocator(model: ModelContext) -> Allocator | None:
+    # A model may write to its inputs, and each iteration has to see them as they came.
+    if model.config.sequence_batching.iterative_sequence:
+        return None
+    python_model: PythonModel = model.state
+    return python_model.input_memory.allocate
 
 
 @hookimpl

@@ -3,15 +3,15 @@
 It writes to the socket itself: a transport may hold a write back until the loop's next turn, and
 the worker would idle while the last batch's responses were encoded.
 
-Tensors are copied into shared memory as they are packed, up to a limit for each frame. The rest are
-copied on a thread, and that frame and all later ones wait for it.
+Large tensors that are not in shared memory yet are copied there as they are packed, up to a limit
+for each frame. The rest are copied on a thread, and that frame and all later ones wait for it.
 """
 
 import asyncio
 import errno
 import math
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -19,9 +19,10 @@ import numpy as np
 
 from tritoncore.backend import CONFIG_DTYPES, Array, Code, ServingError, Tensor
 from tritoncore_python.device_tensors import DeviceTensors
+from tritoncore_python.input_memory import InputMemory
 from tritoncore_python.process import WorkerProcess
 from tritoncore_worker import wire
-from tritoncore_worker.arena import Inbound, Outbound
+from tritoncore_worker.arena import Inbound
 from tritoncore_worker.wire import INLINE_BYTES, Message
 
 _NUMBERS = {dtype: number for number, dtype in CONFIG_DTYPES.items()}
@@ -54,6 +55,7 @@ class Link:
     def __init__(
         self,
         process: WorkerProcess,
+        memory: InputMemory,
         loop: asyncio.AbstractEventLoop,
         on_broken: Callable[[Exception], None],
     ) -> None:
@@ -64,14 +66,15 @@ class Link:
         self._writer.setblocking(False)
         self._frames = wire.FrameReader(self._reader)
         self._inbound = Inbound(process.inbound, self._report_released)
-        self._outbound = Outbound(process.outbound)
-        self.handlers: dict[int, Callable[..., None]] = {wire.RELEASE: self._outbound.reclaim}
+        self._memory = memory
+        self._lent: dict[int, Array] = {}
+        self.handlers: dict[int, Callable[..., None]] = {wire.RELEASE: self._take_back}
         self.device_tensors = DeviceTensors()
         self.is_open = True
         self._outbox: list[Message] = []
         self._unsent = bytearray()
         self._frame_bytes = 0
-        """Of shared memory, for the frame that is being put together."""
+        """Copied for the frame that is being put together."""
         self._copies: set[asyncio.Future[None]] = set()
         self._held: list[bytes] = []
         self.frames_sent = 0
@@ -95,13 +98,27 @@ class Link:
         return packed
 
     def _share(self, array: Array) -> int:
+        address = self._memory.address_of(array)
+        if address is None or address in self._lent:
+            array = self._copy(array)
+            address = self._memory.address_of(array)
+            assert address is not None
+        self._lent[address] = array
+        return address
+
+    def _take_back(self, addresses: Iterable[int]) -> None:
+        for address in addresses:
+            del self._lent[address]
+
+    def _copy(self, array: Array) -> Array:
+        place: Array = np.ndarray(array.shape, array.dtype, self._memory.allocate(array.nbytes))
         self._frame_bytes += array.nbytes
         if self._frame_bytes <= _LOOP_COPY_BYTES:
-            return self._outbound.put(array)
-        address, place = self._outbound.reserve(array)
-        self._copies.add(copy := self._loop.run_in_executor(None, np.copyto, place, array))
-        copy.add_done_callback(self._on_copied)
-        return address
+            place[...] = array
+        else:
+            self._copies.add(copy := self._loop.run_in_executor(None, np.copyto, place, array))
+            copy.add_done_callback(self._on_copied)
+        return place
 
     def _on_copied(self, copy: asyncio.Future[None]) -> None:
         self._copies.remove(copy)
@@ -217,6 +234,7 @@ class Link:
             self._note_unread()
         self._unsent.clear()
         self._held.clear()
+        self._lent.clear()
         self.device_tensors.clear()
-        for part in (self._reader, self._writer, self._inbound, self._outbound):
+        for part in (self._reader, self._writer, self._inbound):
             part.close()

@@ -17,6 +17,7 @@ from tritoncore.backend import (
     parse_config_json,
 )
 from tritoncore_python.environments import Environments
+from tritoncore_python.input_memory import InputMemory
 from tritoncore_python.options import BackendOptions, ModelOptions
 from tritoncore_python.process import Launch
 from tritoncore_python.worker import Worker
@@ -53,6 +54,7 @@ class PythonModel:
         self._environment = self._stack.enter_context(
             shared.environments.use(self.options.environment, self.directory.parent)
         )
+        self.input_memory = InputMemory(context.backend.services.loop)
 
     def on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self.context.backend.services.loop).result()
@@ -113,7 +115,7 @@ class PythonModel:
             config.CopyFrom(parse_config_json(text))
 
     async def _ask_for_config(self, launch: Launch, config: str) -> str | None:
-        self._spare = await Worker.start(launch, self.context)
+        self._spare = await Worker.start(launch, self.input_memory, self.context)
         limit = self.options.initialize_timeout_secs
         completed: str | None = await self._spare.command("complete", config, limit)
         return completed
@@ -124,12 +126,16 @@ class PythonModel:
             return spare
         if spare:
             await spare.kill()
-        return await Worker.start(launch, self.context)
+        return await Worker.start(launch, self.input_memory, self.context)
 
     def close(self) -> None:
         with self._stack:
-            if self._spare:
-                self.on_loop(self._spare.kill())
+            self.on_loop(self._close())
+
+    async def _close(self) -> None:
+        if self._spare:
+            await self._spare.kill()
+        self.input_memory.close()
 
 
 def _may_complete_config(file: Path) -> bool:

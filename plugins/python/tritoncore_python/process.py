@@ -34,13 +34,13 @@ class Launch:
 
 
 class WorkerProcess:
-    """Starting one blocks for a moment. The caller takes over its sockets and its arenas.
+    """Starting one blocks for a moment. The caller takes over its sockets and `inbound`.
 
     The worker leads a process group, so that a terminal's Ctrl-C does not reach it, and so that
     the processes which it starts end with it.
     """
 
-    def __init__(self, launch: Launch, logger: logging.Logger) -> None:
+    def __init__(self, launch: Launch, input_memory: int, logger: logging.Logger) -> None:
         self._logger = logger
         self._lock = threading.Lock()
         self.last_words: deque[str] = deque(maxlen=3)
@@ -55,11 +55,9 @@ class WorkerProcess:
             ours.callback(os.close, self._lifeline)
             self.inbound = arena.create_file()
             ours.callback(os.close, self.inbound)
-            self.outbound = arena.create_file()
-            ours.callback(os.close, self.outbound)
 
             descriptors = [far_reader.fileno(), far_writer.fileno()]
-            descriptors += self.outbound, self.inbound, lifeline
+            descriptors += input_memory, self.inbound, lifeline
             settings = json.dumps({**launch.settings, "descriptors": descriptors})
             try:
                 self._process = subprocess.Popen(

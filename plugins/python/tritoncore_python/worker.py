@@ -11,6 +11,7 @@ from tritoncore.backend import Code, ModelContext, ServingError
 from tritoncore_python.calls import Calls
 from tritoncore_python.desk import ServiceDesk
 from tritoncore_python.executions import Executions
+from tritoncore_python.input_memory import InputMemory
 from tritoncore_python.link import Link, unpack_error
 from tritoncore_python.process import Launch, WorkerProcess
 from tritoncore_worker import wire
@@ -20,7 +21,9 @@ _GRACE_SECS = 0.5
 
 
 class Worker:
-    def __init__(self, launch: Launch, process: WorkerProcess, model: ModelContext) -> None:
+    def __init__(
+        self, launch: Launch, process: WorkerProcess, memory: InputMemory, model: ModelContext
+    ) -> None:
         self.launch = launch
         self.pid = process.pid
         self.usable = True
@@ -34,7 +37,7 @@ class Worker:
         self._verdict = ""
         self._outcome: asyncio.Future[tuple[Any, Any]] | None = None
 
-        self.link = link = Link(process, loop, self._on_broken_link)
+        self.link = link = Link(process, memory, loop, self._on_broken_link)
         limit = model.execute_timeout_secs
         self.executions = Executions(link, loop, limit, partial(self._give_up, "execute", limit))
         self.desk = ServiceDesk(link, model.backend.services, model.logger)
@@ -44,12 +47,14 @@ class Worker:
         process.on_exit(self._report_exit)
 
     @staticmethod
-    async def start(launch: Launch, model: ModelContext) -> "Worker":
-        starting = asyncio.ensure_future(asyncio.to_thread(WorkerProcess, launch, model.logger))
+    async def start(launch: Launch, memory: InputMemory, model: ModelContext) -> "Worker":
+        starting = asyncio.ensure_future(
+            asyncio.to_thread(WorkerProcess, launch, memory.descriptor, model.logger)
+        )
         try:
-            return Worker(launch, await asyncio.shield(starting), model)
+            return Worker(launch, await asyncio.shield(starting), memory, model)
         except asyncio.CancelledError:
-            await Worker(launch, await starting, model).kill()
+            await Worker(launch, await starting, memory, model).kill()
             raise
 
     async def command(self, name: str, argument: object = None, timeout_secs: float = 0) -> Any:

@@ -1,4 +1,4 @@
-"""Shared memory for large tensors: one anonymous, sparse file for each direction.
+"""Shared memory for large tensors: an anonymous, sparse file that carries them one way.
 
 The sender copies a tensor into a free block and sends the block's address. The receiver's array
 lies in that block, and once the array and all its views are gone the address is sent back for
@@ -80,18 +80,19 @@ class Outbound(_Arena):
 
     def put(self, array: npt.NDArray[Any]) -> int:
         """Copies the array, in row order, and returns its address."""
-        address, place = self.reserve(array)
-        place[...] = array
+        with self._lock:
+            address = self.claim(array.nbytes)
+            segment, offset = self._locate(address)
+        np.ndarray(array.shape, array.dtype, segment, offset)[...] = array
         return address
 
-    def reserve(self, array: npt.NDArray[Any]) -> tuple[int, npt.NDArray[Any]]:
-        """A block for the array: its address, and the view of it that the caller is to fill."""
-        size = max(_SMALLEST_BLOCK, 1 << (array.nbytes - 1).bit_length())
+    def claim(self, nbytes: int) -> int:
+        """The address of a block that holds so much."""
+        size = max(_SMALLEST_BLOCK, 1 << (nbytes - 1).bit_length())
         with self._lock:
             address = self._take(size)
-            segment, offset = self._locate(address)
             self._lent[address] = size
-        return address, np.ndarray(array.shape, array.dtype, segment, offset)
+        return address
 
     def _take(self, size: int) -> int:
         if warm := self._warm[size]:
@@ -165,4 +166,5 @@ class Inbound(_Arena):
 
     def close(self) -> None:
         self._loans.clear()
+        self.released.clear()
         super().close()

@@ -1,7 +1,8 @@
 """Gathers a call's DATA into messages, each a five-byte prefix and that many bytes."""
 
+from collections.abc import Callable
 from struct import Struct
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,7 +17,7 @@ SMALL_BYTES = 32 << 10
 # A prefix is only a claim, so a buffer is at most this many times what has arrived. A message that
 # outgrows its first buffer therefore has about a sixteenth of its bytes copied again.
 _TRUST = 16
-_ALIGNMENT = 16
+_ALIGNMENT = 64
 _NOTHING = memoryview(b"")
 
 
@@ -28,10 +29,18 @@ class Budget(Protocol):
     def release_bytes(self, count: int) -> None: ...
 
 
+Memory: TypeAlias = Callable[[memoryview, int], memoryview]
+"""Given the first bytes of a large message, returns room of the given size for it."""
+
+
+def plain_memory(opening: memoryview, size: int) -> memoryview:
+    return np.empty(size, np.uint8).data
+
+
 class Assembler:
     """Its buffers count toward the budget until they leave it as messages."""
 
-    def __init__(self, budget: Budget, max_size: int) -> None:
+    def __init__(self, budget: Budget, memory: Memory, max_size: int) -> None:
         self.compressed = 0
         """Whether the latest message is."""
         self.waiting = 0
@@ -39,6 +48,7 @@ class Assembler:
         self.filled = 0
         """How much of an unfinished message's body there is."""
         self._budget = budget
+        self._memory = memory
         self._max_size = max_size
         self._prefix = b""
         self._size = 0
@@ -70,7 +80,7 @@ class Assembler:
 
         start, count = self.filled, min(len(data), self._size - self.filled)
         if start + count > len(self._body):
-            self._grow(start + count)
+            self._grow(start + count, self._body[:start] if start else data)
         body = self._body
         self.filled += count
         if count and data.obj is not body.obj:
@@ -106,11 +116,12 @@ class Assembler:
         self._prefix, self._back = b"", bytearray()
         self._body = self._front = _NOTHING
 
-    def _grow(self, needed: int) -> None:
+    def _grow(self, needed: int, opening: memoryview) -> None:
         size, old = self._size, self._body
         while size // _TRUST >= needed:
             size //= _TRUST
-        new = _allocate(size)
+        is_final = size == self._size > SMALL_BYTES and not self.compressed
+        new = _allocate(self._memory if is_final else plain_memory, opening, size)
         self._budget.hold_bytes(size - len(old))
         new[: self.filled] = old[: self.filled]
         self._body = new
@@ -123,10 +134,10 @@ class Assembler:
             raise too_large(self._size, self._max_size)
 
 
-def _allocate(size: int) -> memoryview:
-    """Untouched memory whose end is aligned, which aligns the tensor that ends a request."""
+def _allocate(memory: Memory, opening: memoryview, size: int) -> memoryview:
+    """Its end is aligned, which aligns the tensor that ends a request."""
     slack = -size % _ALIGNMENT
     try:
-        return np.empty(slack + size, np.uint8).data[slack:]
+        return memory(opening, slack + size)[slack:]
     except MemoryError:
         raise ServingError(f"there is no memory for {size} bytes", Code.TOO_LARGE) from None

@@ -77,7 +77,9 @@ class Stream(Outlet):
     def _read(self, data: memoryview | None = None) -> None:
         """Delivers the messages that are wanted: first those put by, then those in `data`."""
         site = self._connection.site
-        assembler = self._assembler = self._assembler or Assembler(site.budget, site.max_size)
+        assembler = self._assembler = self._assembler or Assembler(
+            site.budget, site.memory, site.max_size
+        )
         was_due, self._will_read = self._will_read, True
         quota = 0 if was_due else _MESSAGES_PER_TURN
         try:

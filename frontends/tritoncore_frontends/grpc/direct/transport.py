@@ -9,7 +9,7 @@ from functools import partial
 from tritoncore_frontends.grpc.calls import Router, Session
 from tritoncore_frontends.grpc.direct.compression import ZLIB_LEVELS
 from tritoncore_frontends.grpc.direct.connection import Connection
-from tritoncore_frontends.grpc.direct.messages import SMALL_BYTES, Budget
+from tritoncore_frontends.grpc.direct.messages import SMALL_BYTES, Budget, Memory, plain_memory
 from tritoncore_frontends.grpc.direct.parser import BUFFER_BYTES
 
 _BACKLOG = 4096
@@ -25,6 +25,7 @@ class DirectTransport:
         write_timeout: float,
         read_timeout: float = 60.0,
         tls: ssl.SSLContext | None = None,
+        memory: Memory = plain_memory,
     ) -> None:
         self.port = 0
         self.sessions: set[Session] = set()
@@ -33,6 +34,7 @@ class DirectTransport:
         self.route = route
         self.options = options
         self.budget = budget
+        self.memory = memory
         self.write_timeout = write_timeout
         """How long a client may read nothing of what is waiting for it; 0 for ever."""
         self.read_timeout = read_timeout
