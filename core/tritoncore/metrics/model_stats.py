@@ -9,11 +9,11 @@ import logging
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from itertools import groupby
-from operator import attrgetter, itemgetter, sub
+from operator import add, attrgetter, itemgetter, sub
 from time import monotonic_ns, time
-from typing import Any, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError, invalid
@@ -23,10 +23,12 @@ from tritoncore.metrics.record import RequestRecord
 
 FailureReason: TypeAlias = Literal["REJECTED", "CANCELED", "BACKEND", "OTHER"]
 IdleSource: TypeAlias = Callable[[], dict[str, tuple[int, int]]]
-Note = TypeVar("Note")
+_Note: TypeAlias = tuple[Any, ...]
+"""Its first two fields tell its kind."""
 
 SUMMARY_SAMPLES = 4096
-_MOST_NOTES = 128
+# Enough that the pause for adding them up stays out of the 99th percentile.
+_MOST_NOTES = 512
 _note_of = attrgetter(
     *("gpu_uuid", "cache_hit", "rows", "accepted_ns", "started_ns"),
     *("compute_start_ns", "compute_end_ns", "finished_ns", "ended_ns"),
@@ -92,7 +94,7 @@ class ModelStats:
         self.load_duration_secs: float | None = None
 
         self.by_device = {"": DeviceTotals()}
-        self.by_batch_size: dict[int, list[int]] = {}
+        self.by_batch_size: dict[int, tuple[int, ...]] = {}
         """The count, and the input, infer and output nanoseconds."""
         self.failures: dict[str, int] = dict.fromkeys(get_args(FailureReason), 0)
         self.failure_ns = 0
@@ -100,8 +102,8 @@ class ModelStats:
         self.last_inference = 0.0
         self.histograms: dict[str, Histogram[int]] = {}
         self._summaries = summaries
-        self._successes: list[tuple[Any, ...]] = []
-        self._executions: list[tuple[int, int, int, int, str]] = []
+        self._successes: list[_Note] = []
+        self._executions: list[_Note] = []
         self._tallying = threading.Lock()
         self.configure(config)
 
@@ -150,7 +152,7 @@ class ModelStats:
         self, rows: int, input_ns: int, infer_ns: int, output_ns: int, gpu_uuid: str = ""
     ) -> None:
         """Any thread may call it."""
-        self._executions.append((rows, input_ns, infer_ns, output_ns, gpu_uuid))
+        self._executions.append((gpu_uuid, rows, input_ns, infer_ns, output_ns))
         if len(self._executions) >= _MOST_NOTES:
             self.tally()
 
@@ -158,17 +160,14 @@ class ModelStats:
         """Brings the counts up to date. Any thread may call it."""
         with self._tallying:
             successes = _take(self._successes)
-            kind = itemgetter(0, 1)
-            for (gpu_uuid, cache_hit), notes in groupby(sorted(successes, key=kind), kind):
+            for (gpu_uuid, cache_hit), notes in _grouped(successes):
                 self._add_successes(self._totals(gpu_uuid), cache_hit, list(notes))
             if successes:
                 self.last_inference = time() - (monotonic_ns() - successes[-1][-1]) / 1e9
-            for execution in _take(self._executions):
-                self._add_execution(*execution)
+            for (gpu_uuid, rows), notes in _grouped(_take(self._executions)):
+                self._add_executions(self._totals(gpu_uuid), rows, list(notes))
 
-    def _add_successes(
-        self, totals: DeviceTotals, cache_hit: bool, notes: Sequence[tuple[Any, ...]]
-    ) -> None:
+    def _add_successes(self, totals: DeviceTotals, cache_hit: bool, notes: list[_Note]) -> None:
         _, _, rows, accepted, started, start, end, finished, ended = zip(*notes, strict=True)
         took = {"success": list(map(sub, ended, accepted))}
         took["queue"] = list(map(sub, started, accepted))
@@ -190,23 +189,24 @@ class ModelStats:
             for stage, durations in took.items():
                 totals.recent[stage].extend(zip(ended, durations, strict=True))
 
-    def _add_execution(
-        self, rows: int, input_ns: int, infer_ns: int, output_ns: int, gpu_uuid: str
-    ) -> None:
-        self._totals(gpu_uuid).executions += 1
-        batch = self.by_batch_size.get(rows) or self.by_batch_size.setdefault(rows, [0, 0, 0, 0])
-        batch[0] += 1
-        batch[1] += input_ns
-        batch[2] += infer_ns
-        batch[3] += output_ns
-        self._batch_size.observe(rows)
-        self._execution.observe(input_ns + infer_ns + output_ns)
+    def _add_executions(self, totals: DeviceTotals, rows: int, notes: list[_Note]) -> None:
+        _, sizes, *stages = zip(*notes, strict=True)
+        totals.executions += len(notes)
+        before = self.by_batch_size.get(rows, (0, 0, 0, 0))
+        self.by_batch_size[rows] = tuple(map(add, before, (len(notes), *map(sum, stages))))
+        self._batch_size.observe_all(sizes)
+        self._execution.observe_all(map(sum, zip(*stages, strict=True)))
 
     def _totals(self, gpu_uuid: str) -> DeviceTotals:
         return self.by_device.get(gpu_uuid) or self.by_device.setdefault(gpu_uuid, DeviceTotals())
 
 
-def _take(notes: list[Note]) -> list[Note]:
+def _grouped(notes: list[_Note]) -> Iterator[tuple[_Note, Iterator[_Note]]]:
+    kind = itemgetter(0, 1)
+    return groupby(sorted(notes, key=kind), kind)
+
+
+def _take(notes: list[_Note]) -> list[_Note]:
     """Leaves whatever another thread appends meanwhile."""
     taken = notes.copy()
     del notes[: len(taken)]
