@@ -51,8 +51,9 @@ def per_second(server: Server, model: str, protocol: str, seconds: float) -> flo
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     found = re.search(r"([\d.]+) req/s.*?(\d+) succeeded", output, re.DOTALL)
     # To h2load, a gRPC error is a success too.
-    if not found or server.successes(model) - before < int(found[2]):
-        raise RuntimeError(f"requests failed:\n{output}")
+    counted = server.successes(model) - before
+    if not found or counted < int(found[2]):
+        raise RuntimeError(f"{server.process.name()} counted only {counted} successes:\n{output}")
     return float(found[1])
 
 

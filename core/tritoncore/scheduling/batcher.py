@@ -140,8 +140,7 @@ class DynamicBatcher(Policy):
 
     def start(self, instance: InstanceRunner, jobs: list[Job]) -> list[Job]:
         rows_before = self._queue.rows
-        for job in jobs:
-            self._queue.remove(job)
+        self._queue.remove_all(jobs)
         if self._staged and len(self._staged.popleft()) == len(jobs):
             self._staged_jobs -= len(jobs)
             self._staged_rows -= rows_before - self._queue.rows

@@ -139,7 +139,7 @@ class ServedModel:
                 Code.UNSUPPORTED,
             )
         signature = self.signature
-        is_step = bool(parents) and parents[0].model._dispatcher is None
+        is_step = parents[0].model._dispatcher is None if parents else False
         rows = signature.check_inputs(request.inputs, is_step)
         wanted, outputs = request.outputs, signature.output_names
         if wanted and wanted != outputs:

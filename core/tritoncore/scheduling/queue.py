@@ -37,9 +37,11 @@ class RequestQueue:
         self._model = model
         self._drop = drop
         self._level_count = config.priority_levels
-        self._default_level = config.default_priority_level if config.priority_levels else 0
         self._default = _Level(config.default_queue_policy)
         self._levels = {n: _Level(policy) for n, policy in config.priority_queue_policy.items()}
+        number = config.default_priority_level if config.priority_levels else 0
+        self._usual = self._levels.get(number, self._default), 2 * number
+        """The level and the lane of a request that names no priority."""
         self._lanes: dict[int, OrderedDict[Job, None]] = {}
         self._lane_order: list[int] = []
         # The heap holds tickets rather than jobs, so that a job that has left is not kept alive.
@@ -52,9 +54,9 @@ class RequestQueue:
         return chain.from_iterable(map(self._lanes.__getitem__, self._lane_order))
 
     def add(self, job: Job, now: int) -> None:
-        number = job.priority if 0 < job.priority <= self._level_count else self._default_level
-        level = self._levels.get(number, self._default)
-        lane = 2 * number
+        level, lane = self._usual
+        if 0 < job.priority <= self._level_count:
+            level, lane = self._levels.get(job.priority, self._default), 2 * job.priority
         if level.max_size:
             size = len(self._lanes.get(lane, ())) + len(self._lanes.get(lane + 1, ()))
             if size >= level.max_size:
@@ -78,6 +80,16 @@ class RequestQueue:
         self.rows -= job.rows
         if self._ticket_of and job in self._ticket_of:
             del self._job_of[self._ticket_of.pop(job)]
+
+    def remove_all(self, jobs: list[Job]) -> None:
+        if len(self._lanes) > 1 or self._ticket_of:
+            for job in jobs:
+                self.remove(job)
+            return
+        [lane] = self._lanes.values()
+        for job in jobs:
+            del lane[job]
+            self.rows -= job.rows
 
     def overtook(self, job: Job) -> bool:
         return job.lane < self._lane_order[-1]

@@ -7,7 +7,7 @@ byte outside the tensors goes the ordinary way, and the engine validates both al
 from numpy import ndarray
 
 from tritoncore.messages import InferRequest, OnResponse
-from tritoncore.tensors import Tensor
+from tritoncore.tensors import Array, Tensor
 from tritoncore_frontends.http.decoding import Layout
 from tritoncore_frontends.http.exchange import Exchange
 
@@ -31,10 +31,12 @@ class Routine:
         self._outputs = layout.outputs
         self._on_response = on_response
         self._opening = opening = exchange.repeated_head + text
-        self._inputs = [
-            (each.name, each.shape, each.dtype, len(opening) + each.start, len(opening) + each.end)
+        buffer = self._site.read_buffer
+        self._inputs: list[tuple[str, Array]] = [
+            (each.name, ndarray(each.shape, each.dtype, buffer, len(opening) + each.start))
             for each in layout.binary_inputs
         ]
+        """Views of the place where each one is read to."""
         self._body_size = len(text) + layout.binary_size
         self.size = len(opening) + layout.binary_size
 
@@ -44,8 +46,8 @@ class Routine:
         if not site.read_memory.startswith(self._opening):
             return False
         inputs: dict[str, Tensor] = {}
-        for name, shape, dtype, start, end in self._inputs:
-            inputs[name] = ndarray(shape, dtype, site.read_buffer[start:end].tobytes())
+        for name, view in self._inputs:
+            inputs[name] = view.copy()
         request = InferRequest(self._model_name, inputs, self._model_version, "", self._outputs, {})
         request.nbytes = self._body_size
         exchange.connection.current = exchange

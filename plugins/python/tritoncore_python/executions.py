@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from time import monotonic_ns
 from typing import Any
 
@@ -143,16 +144,18 @@ class Executions:
         # Before any response, so that the next batch is sent ahead of their delivery.
         _release(execution)
         unpack = self._link.unpack
-        for index, result in enumerate(execution.results):
-            if result is None:
-                continue
-            request = execution.batch[index]
-            if result == wire.RESCHEDULE:
-                self._reschedule(request, execution.streams[index] if execution.streams else None)
-            elif result[2] is None:
-                request.respond(unpack(result[0]), result[1])
-            else:
-                request.fail(unpack_error(result[2]))
+        streams = execution.streams or repeat(None)
+        for request, result, stream in zip(
+            execution.batch, execution.results, streams, strict=False
+        ):
+            if type(result) is tuple:
+                tensors, parameters, error = result
+                if error is None:
+                    request.respond(unpack(tensors), parameters)
+                else:
+                    request.fail(unpack_error(error))
+            elif result == wire.RESCHEDULE:
+                self._reschedule(request, stream)
 
     def _reschedule(self, request: Request, stream: Stream | None) -> None:
         if stream and (stream.ended or request.cancelled):

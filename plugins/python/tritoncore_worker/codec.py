@@ -35,7 +35,7 @@ def unpack_tensors(packed: list[Message], arena: Inbound) -> list[Tensor]:
         tensor._name = name
         tensor._type = number
         if type(data) is bytes:
-            tensor._data = np.ndarray(shape, STORAGE[number], data).copy()
+            tensor._data = np.ndarray(shape, STORAGE[number], bytearray(data))
         elif number == BYTES:
             tensor._data = np.array(data, object).reshape(shape)
         elif type(data) is int:

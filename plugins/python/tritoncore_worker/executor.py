@@ -177,15 +177,13 @@ class Executor:
 
     def _result(self, request: ServedRequest, response: object) -> Any:
         request._returned = True
-        if _answers_otherwise(request):
-            if request._release_flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
-                if response is not None:
-                    return self._fail([request], "answered a request that it rescheduled")[0]
-                ended = request._sender is not None and not request._sender.detach()
-                return None if ended else wire.RESCHEDULE
-            assert request._sender is not None
-            if response is None or not request._sender.detach():
-                return None
+        sender = request._sender
+        if request._release_flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
+            if response is not None:
+                return self._fail([request], "answered a request that it rescheduled")[0]
+            return None if sender is not None and not sender.detach() else wire.RESCHEDULE
+        if sender is not None and (response is None or not sender.detach()):
+            return None
         if not isinstance(response, InferenceResponse):
             kind = type(response).__name__
             return self._complaint(
