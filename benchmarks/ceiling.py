@@ -50,9 +50,9 @@ def per_second(server: Server, model: str, protocol: str, seconds: float) -> flo
         command = ["h2load", f"--duration={round(seconds * 1000)}ms", f"--data={body}", *arguments]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     found = re.search(r"([\d.]+) req/s.*?(\d+) succeeded", output, re.DOTALL)
-    # To h2load, a gRPC error is a success too.
+    # To h2load, a gRPC error is a success too. Triton may not count the last few, as h2load leaves.
     counted = server.successes(model) - before
-    if not found or counted < int(found[2]):
+    if not found or counted + IN_FLIGHT < int(found[2]):
         raise RuntimeError(f"{server.process.name()} counted only {counted} successes:\n{output}")
     return float(found[1])
 
