@@ -116,14 +116,15 @@ class Engine:
     def request_memory(self, model_name: str, model_version: str, size: int) -> memoryview:
         """Room for a large request that is about to be read, where its model's backend wants it."""
         try:
-            allocate = self.repository.find(model_name, model_version).allocator
+            allocate = self.model(model_name, model_version).allocator
+        except ServingError:
+            allocate = None  # It is for `submit` to refuse the request, or to load the model.
+        try:
             if allocate is not None:
                 room = allocate(size).data
                 if room.readonly or (room.format, room.shape, room.strides) != ("B", (size,), (1,)):
                     raise TypeError(f"it must give a writable, contiguous array of {size} uint8")
                 return room
-        except ServingError:
-            pass  # It is for `submit` to refuse the request, or to load the model.
         except Exception:
             logger.exception("The allocator of model '%s' failed", model_name)
         return np.empty(size, np.uint8).data

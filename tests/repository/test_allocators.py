@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.repository import gives, takes, write_model
-from tritoncore.backend import API_VERSION, hookimpl
+from tritoncore.backend import API_VERSION, ServingError, hookimpl
 from tritoncore.engine import Engine
 from tritoncore.settings import Settings
 
@@ -42,10 +42,15 @@ def test_only_requests_for_its_model_get_a_backends_memory(tmp_path):
     ]
 
 
+def refuse(size):
+    raise ServingError("the pool is empty")
+
+
 @pytest.mark.parametrize(
     "allocate",
     [
         lambda size: 1 / 0,
+        refuse,
         lambda size: None,
         lambda size: np.empty(size - 1, np.uint8),
         lambda size: np.empty(size, np.float32),
