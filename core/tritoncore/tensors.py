@@ -139,7 +139,8 @@ def view_raw(shape: Sequence[int], dtype: DType, raw: bytes | memoryview) -> Arr
     """For numbers whose shape is known to be sound, and to take just those bytes."""
     array: Array = np.ndarray(shape, dtype, raw)
     # Compiled kernels may assume alignment, which data behind a JSON header lacks.
-    return array if array.flags.aligned else array.copy()
+    # A `bytes` object always has it, and asking is slow.
+    return array if type(raw) is bytes or array.flags.aligned else array.copy()
 
 
 def to_raw(array: Array) -> bytes | memoryview:

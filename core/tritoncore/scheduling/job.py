@@ -259,10 +259,8 @@ class Job(Request):
     def _arrive(self, response: InferResponse) -> None:
         if self.order:
             self.order.offer(self, response)
-        elif self.flow or self.trace:
+        else:
             self.deliver(response)
-        elif not self.ended_ns:
-            self._end(response)
 
     def deliver(self, response: InferResponse) -> None:
         if self.ended_ns:

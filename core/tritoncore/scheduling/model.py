@@ -102,8 +102,8 @@ class ServedModel:
         except ServingError:
             self.stats.record_failure(reason, 0)
             raise
-        if parents[0].trace if parents else runtime.tracer.active:
-            parent_trace = parents[0].trace if parents else None
+        parent_trace = parents[0].trace if parents else None
+        if parent_trace or (runtime.tracer.active and not parents):
             job.trace = runtime.tracer.start(self.name, self.version, request, parent_trace)
             job.trace_parent = job.trace.parent_header if job.trace else ""
         try:

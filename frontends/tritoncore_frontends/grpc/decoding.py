@@ -87,8 +87,6 @@ class _Layout:
         ):
             if len(raw) != size:
                 tensors[name] = from_raw(name, datatype, shape, raw)
-            elif type(raw) is bytes:  # Which is always aligned.
-                tensors[name] = np.ndarray(shape, dtype, raw)
             else:
                 tensors[name] = view_raw(shape, dtype, raw)
         like = self.template

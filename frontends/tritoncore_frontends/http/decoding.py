@@ -76,9 +76,7 @@ def decode_json(text: bytes, max_depth: int, limits: Limits, known: dict[bytes, 
         request = InferRequest("", {}, "", "", layout.outputs)
     else:
         document = read_object(text, max_depth)
-        request_id = document.pop("id", "")
-        if type(request_id) is not str:
-            raise _bad_member({"id": request_id}, "id", str, "the request")
+        request_id = member(document, "id", str, "the request") if "id" in document else ""
         values = _take_values(document)
         layout = _layout_of(document, limits, known)
         if not (request_id or values):
@@ -97,6 +95,7 @@ def decode_json(text: bytes, max_depth: int, limits: Limits, known: dict[bytes, 
 
 def _take_values(document: dict[str, Any]) -> list[Any]:
     """Leaves only the layout. Whatever is malformed stays, for `_read_layout` to name."""
+    document.pop("id", None)
     values = []
     inputs = document.get("inputs")
     for entry in inputs if type(inputs) is list else ():
@@ -201,8 +200,6 @@ def attach_binary(request: InferRequest, layout: Layout, binary: Buffer) -> None
         raw = binary[start:end]
         if dtype is None:
             request.inputs[name] = from_raw(name, datatype, shape, raw)
-        elif type(raw) is bytes:  # Which is always aligned.
-            request.inputs[name] = np.ndarray(shape, dtype, raw)
         else:
             request.inputs[name] = view_raw(shape, dtype, raw)
 

@@ -25,12 +25,12 @@ def content_length(exchange: Exchange) -> int:
 class Upload:
     """Bytes count toward the server's limit as they arrive, not as they are promised."""
 
-    __slots__ = ("_buffer", "_exchange", "_limit", "missing")
+    __slots__ = ("_buffer", "_exchange", "_limit", "_size", "missing")
 
     def __init__(self, exchange: Exchange, limit: int) -> None:
         self._exchange = exchange
         self._limit = limit
-        self.missing = content_length(exchange)
+        self.missing = self._size = content_length(exchange)
         """Bytes still to come; 0 throughout for a chunked body."""
         self._buffer: memoryview | bytearray = bytearray()
         if self.missing > limit:
@@ -44,7 +44,7 @@ class Upload:
         buffer = self._buffer
         self._exchange.hold(len(data))
         if isinstance(buffer, memoryview):
-            start = len(buffer) - 1 - self.missing
+            start = self._size - self.missing
             buffer[start : start + len(data)] = data
             self.missing -= len(data)
         elif len(buffer) + len(data) > self._limit:
@@ -54,7 +54,7 @@ class Upload:
 
     def room(self) -> memoryview:
         """Where the next bytes of a body of known length belong."""
-        start = len(self._buffer) - 1 - self.missing
+        start = self._size - self.missing
         return memoryview(self._buffer)[start : start + _READ_BYTES]
 
     def advance(self, count: int) -> bytes:

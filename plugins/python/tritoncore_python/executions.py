@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import repeat
 from time import monotonic_ns
 from typing import Any
 
@@ -144,10 +143,8 @@ class Executions:
         # Before any response, so that the next batch is sent ahead of their delivery.
         _release(execution)
         unpack = self._link.unpack
-        streams = execution.streams or repeat(None)
-        for request, result, stream in zip(
-            execution.batch, execution.results, streams, strict=False
-        ):
+        for index, result in enumerate(execution.results):
+            request = execution.batch[index]
             if type(result) is tuple:
                 tensors, parameters, error = result
                 if error is None:
@@ -155,7 +152,7 @@ class Executions:
                 else:
                     request.fail(unpack_error(error))
             elif result == wire.RESCHEDULE:
-                self._reschedule(request, stream)
+                self._reschedule(request, execution.streams[index] if execution.streams else None)
 
     def _reschedule(self, request: Request, stream: Stream | None) -> None:
         if stream and (stream.ended or request.cancelled):
