@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 
 from tritoncore.config import validate_config
+from tritoncore.config.options import ModelOptions, declared_options
 from tritoncore.config.rules.fields import NO_EFFECT
-from tritoncore.config.rules.parameters import SETTINGS
+from tritoncore_python import MODEL_OPTIONS
 
+SETTINGS = declared_options(ModelOptions) | declared_options(MODEL_OPTIONS)
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "model-configuration.md").read_text()
 DIFFERENCES = (DOCS / "moving-from-triton.md").read_text()

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import contextmanager
+from importlib.metadata import EntryPoints
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,8 +11,8 @@ import pytest
 from tests.repository.harness import TENSORS, Adder, adder
 from tests.support.repository import parameter, write_model
 from tests.support.waiting import TIMEOUT, wait_until
+from tritoncore import plugins
 from tritoncore.backend import Backend, Code, ServingError, hookimpl
-from tritoncore.repository import plugins
 
 
 def test_start_up_failures_are_all_reported(serve, models):
@@ -158,7 +159,7 @@ def test_failed_warm_up_fails_the_load(serve, models):
     ],
 )
 def test_missing_backend(serve, models, monkeypatch, backend, advice):
-    monkeypatch.setattr(plugins, "installed", lambda group: [])
+    monkeypatch.setattr(plugins, "entry_points", lambda **which: EntryPoints())
     write_model(models, "m", f'backend: "{backend}"', *TENSORS)
     with pytest.raises(ServingError, match=advice):
         serve().load("m")

@@ -12,6 +12,7 @@ from tritoncore.backend.hooks import API_VERSION, Allocator, BatchRule, Instance
 from tritoncore.backend.request import Request
 from tritoncore.backend.services import Metric, MetricFamily, Services
 from tritoncore.config import TensorSpec, complete_config, config_to_dict, parse_config_json
+from tritoncore.config.options import Option, read_options
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import Call, InferRequest, InferResponse, Parameters, Window
@@ -39,6 +40,7 @@ __all__ = [
     "MetricFamily",
     "ModelConfig",
     "ModelContext",
+    "Option",
     "Parameters",
     "Request",
     "Services",
@@ -51,4 +53,5 @@ __all__ = [
     "hookimpl",
     "on_host",
     "parse_config_json",
+    "read_options",
 ]

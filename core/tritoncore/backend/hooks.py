@@ -3,6 +3,9 @@
 A backend is a module named by an entry point in the group `tritoncore.backends`. It sets
 `API_VERSION` to the version that it was written for, and implements `tritoncore_instance`; the
 other hooks are optional. The server leaves the contexts in reverse, also when a load fails.
+
+It may set `MODEL_OPTIONS` to a dataclass whose fields are annotated with an `Option`. Each such
+field is then a model parameter named `tritoncore.FIELD`, which `read_options` reads.
 """
 
 from collections.abc import Awaitable, Callable, Sequence

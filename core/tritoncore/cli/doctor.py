@@ -14,8 +14,8 @@ from tritoncore.devices.cpu import cpu_limits
 from tritoncore.devices.driver import call
 from tritoncore.devices.gpus import inventory
 from tritoncore.errors import ServingError
+from tritoncore.plugins import BACKENDS
 from tritoncore.repository import plugins
-from tritoncore.repository.backends import GROUP
 
 # These backends import their libraries only when a model needs them.
 _LIBRARIES = {"onnxruntime": "onnxruntime", "tensorrt": "tensorrt"}
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     )
 
     backends, problems = [], []
-    for name in plugins.installed(GROUP):
+    for name in BACKENDS.names():
         try:
             backends.append(f"{name}: {_examine(name)}")
         except ServingError as error:
@@ -90,8 +90,8 @@ def conflicts(packages: Mapping[str, str], driver_major: int) -> Iterator[str]:
 
 def _examine(name: str) -> str:
     """Raises if the backend, or a library that is installed for it, cannot be imported."""
-    what = f"the backend '{name}'"
-    plugin = plugins.import_plugin(GROUP, name, what)
+    what = BACKENDS.describe(name)
+    plugin = BACKENDS.load(name)
     plugins.check_api_version(plugin, what)
     plugins.hooks_of(plugin, BackendHooks, "tritoncore_instance", what)
     if (library := _LIBRARIES.get(name)) is None:

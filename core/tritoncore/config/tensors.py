@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from tritoncore.config.options import split_names
 from tritoncore.config.schema import (
     TYPE_BOOL,
     TYPE_FP32,
@@ -21,8 +22,7 @@ def any_rank_names(config: ModelConfig) -> list[str]:
     """The tensors whose `dims: [-1]` stands for any shape at all."""
     if ANY_RANK not in config.parameters:
         return []
-    names = (name.strip() for name in config.parameters[ANY_RANK].string_value.split(","))
-    return [name for name in names if name]
+    return list(split_names(config.parameters[ANY_RANK].string_value))
 
 
 def model_dims(tensor: Tensor) -> list[int]:

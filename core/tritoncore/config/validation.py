@@ -13,15 +13,20 @@ from tritoncore.config.rules.tensors import check_tensors
 from tritoncore.config.rules.warmup import check_warmup
 from tritoncore.config.schema import ModelConfig
 from tritoncore.config.source import locate, repeated_keys
+from tritoncore.plugins import BACKENDS, Plugins
 
 
 def validate_config(
-    config: ModelConfig, *, source: Path | None = None, complete: bool = True
+    config: ModelConfig,
+    *,
+    source: Path | None = None,
+    complete: bool = True,
+    backends: Plugins = BACKENDS,
 ) -> list[Problem]:
     """Every error and warning that the config alone gives rise to.
 
     `source` is the file it came from, for line numbers. With `complete=False`, whatever a
-    backend may yet fill in is allowed to be missing.
+    backend may yet fill in is allowed to be missing. `backends` may declare parameters.
     """
     # An ensemble has no backend to complete it.
     complete = complete or is_ensemble(config)
@@ -30,7 +35,7 @@ def validate_config(
     check_tensors(config, report, complete=complete)
     check_scheduling(config, report, complete=complete)
     check_warmup(config, report, complete=complete)
-    check_parameters(config, report, complete=complete)
+    check_parameters(config, report, backends, complete=complete)
     check_fields(config, report)
     if is_ensemble(config):
         report.problems += check_ensemble(config, lambda name, version: None)
@@ -38,13 +43,19 @@ def validate_config(
 
 
 def require_valid(
-    config: ModelConfig, *, source: Path | None = None, complete: bool = True
+    config: ModelConfig,
+    *,
+    source: Path | None = None,
+    complete: bool = True,
+    backends: Plugins = BACKENDS,
 ) -> list[Problem]:
     """Raise ConfigError if `validate_config` finds errors; otherwise return its warnings.
 
     Entries that the warnings say are ignored are removed, so that nothing later meets them.
     """
-    warnings = raise_errors(validate_config(config, source=source, complete=complete))
+    warnings = raise_errors(
+        validate_config(config, source=source, complete=complete, backends=backends)
+    )
     for tensors in (config.input, config.output):
         names = [tensor.name for tensor in tensors]
         for index in reversed(range(len(names))):

@@ -12,9 +12,10 @@ from typing import Protocol
 from tritoncore.backend.hooks import hookspec
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError, as_serving_error, invalid
+from tritoncore.plugins import Plugins
 from tritoncore.repository import checksum, plugins
 
-GROUP = "tritoncore.repository_agents"
+_AGENTS = Plugins("tritoncore.repository_agents", "repository agent")
 
 
 class AgentHooks(Protocol):
@@ -31,12 +32,12 @@ class AgentHooks(Protocol):
 def run_agents(config: ModelConfig, folder: Path, stack: ExitStack) -> Path:
     """Enters the config's agents in order, each on the folder that the last one gave."""
     for agent in config.model_repository_agents.agents:
-        what = f"the repository agent '{agent.name}'"
-        plugin = plugins.import_plugin(GROUP, agent.name, what)
+        what = _AGENTS.describe(agent.name)
+        plugin = _AGENTS.load(agent.name)
         if plugin is None and agent.name == "checksum":
             plugin = checksum
         if plugin is None:
-            names = ", ".join(sorted({"checksum", *plugins.installed(GROUP)}))
+            names = ", ".join(sorted({"checksum", *_AGENTS.names()}))
             raise invalid(f"{what} is not installed; the installed agents are: {names}")
         plugins.check_api_version(plugin, what)
         hooks = plugins.hooks_of(plugin, AgentHooks, "tritoncore_repository_agent", what)

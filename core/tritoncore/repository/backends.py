@@ -5,7 +5,7 @@ import runpy
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,13 +16,13 @@ from tritoncore.backend.hooks import BackendHooks
 from tritoncore.config.schema import ModelConfig
 from tritoncore.devices.cpu import cpu_budget
 from tritoncore.errors import Code, ServingError, invalid
+from tritoncore.plugins import BACKENDS
 from tritoncore.repository import plugins
 from tritoncore.repository.paths import BATCH_STRATEGY_PATH, MODEL_DIRECTORY, is_plain_name
 from tritoncore.settings import Settings
 
 logger = logging.getLogger("tritoncore.repository")
 
-GROUP = "tritoncore.backends"
 _OUR_PLUGINS = {"onnxruntime": "onnx", "python": "python", "tensorrt": "tensorrt"}
 _OTHER_FRAMEWORKS = {"pytorch", "tensorflow", "openvino", "vllm", "tensorrtllm", "fil", "dali"}
 _STRATEGY_FILE = "batchstrategy.py"
@@ -62,7 +62,7 @@ class Backends:
     def __init__(self, services: Services, settings: Settings, extra: Mapping[str, object]) -> None:
         self._services = services
         self._settings = settings
-        self._extra = extra
+        self.plugins = replace(BACKENDS, extra=extra)
         self._cpu_budget = cpu_budget(settings.cpu_budget)
         self._open: dict[tuple[str, str], OpenBackend] = {}
         self._locks: dict[tuple[str, str], threading.Lock] = {}
@@ -85,7 +85,7 @@ class Backends:
         name = config.backend
         if config.runtime.endswith(".py"):
             return "python"
-        if (name, name) in self._open or name in self._available():
+        if (name, name) in self._open or name in self.plugins.names():
             return name
         if (
             is_plain_name(name)
@@ -94,12 +94,9 @@ class Backends:
             return "python"
         raise self._missing(name)
 
-    def _available(self) -> list[str]:
-        return sorted({*self._extra, *plugins.installed(GROUP)})
-
     def _enter(self, name: str, plugin_name: str) -> OpenBackend:
-        what = f"the backend '{plugin_name}'"
-        plugin = self._extra.get(plugin_name) or plugins.import_plugin(GROUP, plugin_name, what)
+        what = self.plugins.describe(plugin_name)
+        plugin = self.plugins.load(plugin_name)
         if plugin is None:
             raise self._missing(plugin_name)
         plugins.check_api_version(plugin, what)
@@ -137,7 +134,7 @@ class Backends:
             )
         else:
             fix = (
-                f"the installed backends are: {', '.join(self._available()) or 'none'}; "
+                f"the installed backends are: {', '.join(self.plugins.names()) or 'none'}; "
                 f"a Python-based one goes in {self._settings.backend_directory}/{name}/model.py"
             )
         return ServingError(f"the backend '{name}' is not installed; {fix}", Code.INVALID_ARGUMENT)

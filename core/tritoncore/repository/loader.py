@@ -14,7 +14,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError, as_serving_error, invalid, shutting_down
 from tritoncore.repository import ensembles
 from tritoncore.repository.backends import Backends
@@ -171,9 +170,10 @@ class Loader:
             and override.config == current.override_config
         ):
             return current.hold()
-        config_name = self._settings.model_config_name
         try:
-            return await in_thread(Revision, entry.name, store, files, override, config_name)
+            return await in_thread(
+                Revision, entry.name, store, files, override, self._settings, self._backends.plugins
+            )
         except ServingError as error:
             if error.code is Code.UNAVAILABLE:
                 # The download failed, not the model: the same files are worth another try.
@@ -211,7 +211,7 @@ class Loader:
             and not _changes_decoupling(copy, decoupled)
         }
         missing = [number for number in revision.versions if number not in kept]
-        if missing and (entry.versions or entry.retiring) and _unloads_first(revision.config):
+        if missing and (entry.versions or entry.retiring) and revision.options.unload_before_reload:
             entry.swapping = True
             pinned = self._pinned(entry)
             staying = {number: copy for number, copy in pinned.items() if number not in missing}
@@ -359,8 +359,3 @@ class Loader:
 def _changes_decoupling(copy: LoadedVersion, steps_decoupled: bool) -> bool:
     declared = copy.revision.config.model_transaction_policy.decoupled
     return copy.revision.is_ensemble and copy.served.decoupled != (declared or steps_decoupled)
-
-
-def _unloads_first(config: ModelConfig) -> bool:
-    option = config.parameters.get("tritoncore.unload_before_reload")
-    return option is not None and option.string_value.lower() in ("true", "1")

@@ -1,31 +1,9 @@
-"""Finding and importing plugins: backends, repository agents and batch strategies."""
-
-from importlib.metadata import entry_points
+"""Checks that a backend, a repository agent or a batch strategy fits the plugin API."""
 
 import pluggy
 
 from tritoncore.backend import API_VERSION
 from tritoncore.errors import Code, ServingError
-
-
-def installed(group: str) -> list[str]:
-    return sorted(entry_points(group=group).names)
-
-
-def import_plugin(group: str, name: str, what: str) -> object | None:
-    """None if nothing is installed under that name. `what` names it in errors."""
-    for point in entry_points(group=group, name=name):
-        try:
-            plugin: object = point.load()
-        except ServingError:
-            raise
-        except Exception as error:
-            raise ServingError(
-                f"{what} is installed, but importing {point.value} failed: "
-                f"{type(error).__name__}: {error}"
-            ) from error
-        return plugin
-    return None
 
 
 def check_api_version(plugin: object, what: str) -> None:

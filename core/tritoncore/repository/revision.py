@@ -16,14 +16,17 @@ from tritoncore.config import (
     require_valid,
     resolve_backend,
 )
+from tritoncore.config.options import ModelOptions
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
+from tritoncore.plugins import Plugins
 from tritoncore.repository import layout
 from tritoncore.repository.agents import run_agents
 from tritoncore.repository.layout import Fingerprint
 from tritoncore.repository.paths import check_client_config
 from tritoncore.repository.stores import Store, uploaded_folder
 from tritoncore.repository.threads import in_thread
+from tritoncore.settings import Settings
 
 logger = logging.getLogger("tritoncore.repository")
 
@@ -48,13 +51,16 @@ class Revision:
         store: Store | None,
         files: Fingerprint,
         override: Override,
-        config_name: str,
+        settings: Settings,
+        backends: Plugins,
     ) -> None:
+        config_name = settings.model_config_name
         self.name = name
         self.store = store
         """None when the model was uploaded."""
         self.files = files
         self.override_config = override.config
+        self._backends = backends
         self._holders = 1
         self._warned: set[str] = set()
         with ExitStack() as stack:
@@ -70,7 +76,8 @@ class Revision:
                 available = layout.version_numbers(self.folder)
                 self.versions = layout.select_versions(self.config, available)
                 resolve_backend(self.config, layout.version_file_names(self.folder))
-            self.warn(require_valid(self.config, source=self.config_path, complete=False))
+            self.validate(self.config, complete=False)
+            self.options = ModelOptions.read(self.config, settings)
             self._stack = stack.pop_all()
 
     @property
@@ -84,6 +91,10 @@ class Revision:
             yield
         except ConfigError as error:
             raise ConfigError(locate(error.problems, self.config_path)) from None
+
+    def validate(self, config: ModelConfig, *, complete: bool) -> None:
+        source, backends = self.config_path, self._backends
+        self.warn(require_valid(config, source=source, complete=complete, backends=backends))
 
     def warn(self, problems: list[Problem]) -> None:
         for problem in problems:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from tritoncore.backend import Instance, InstanceContext, ModelContext, Services
-from tritoncore.config import apply_defaults, require_valid
+from tritoncore.config import apply_defaults
 from tritoncore.config.schema import ModelConfig
 from tritoncore.devices.placement import Placement, place
 from tritoncore.errors import ServingError, as_serving_error
@@ -24,7 +24,6 @@ from tritoncore.scheduling import (
     Runtime,
     ServedModel,
     drain,
-    execute_timeout,
     remove_instance,
     warm_up,
 )
@@ -154,7 +153,7 @@ class LoadedVersion:
             config=config,
             auto_complete=not self._settings.disable_auto_complete_config,
             default_max_batch_size=self._backend.default_max_batch_size,
-            execute_timeout_secs=execute_timeout(config, self._settings),
+            execute_timeout_secs=revision.options.execute_timeout_secs,
             logger=logging.getLogger("tritoncore.model." + revision.name),
         )
         # A missing GPU or label file is found before the slow part.
@@ -167,7 +166,7 @@ class LoadedVersion:
                 context.state = self._stack.enter_context(lifetime)
         config = context.config
         apply_defaults(config, revision.name)
-        revision.warn(require_valid(config, source=revision.config_path))
+        revision.validate(config, complete=True)
         placements = place(config, self._backend.traits, self._settings)
         self._samples = warmup.read_samples(revision.folder, config)
         return placements, {

@@ -3,7 +3,6 @@
 from tritoncore.scheduling.draining import drain, remove_instance
 from tritoncore.scheduling.instance import InstanceRunner
 from tritoncore.scheduling.model import ServedModel
-from tritoncore.scheduling.options import execute_timeout
 from tritoncore.scheduling.runtime import Runtime
 from tritoncore.scheduling.warmup import warm_up
 
@@ -12,7 +11,6 @@ __all__ = [
     "Runtime",
     "ServedModel",
     "drain",
-    "execute_timeout",
     "remove_instance",
     "warm_up",
 ]

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 
 from tritoncore.errors import Code, ServingError
 from tritoncore.metrics import FailureReason
-from tritoncore.scheduling import options
 from tritoncore.scheduling.alarms import NEVER
 from tritoncore.scheduling.instance import Execution, InstanceRunner
 from tritoncore.scheduling.job import Job
@@ -46,7 +45,7 @@ class Dispatcher:
         self._round_is_due = False
         self._limited = False
         self._refusal = "it has no instance that takes requests"
-        self.max_unfinished = options.max_unfinished_requests(model.config)
+        self.max_unfinished = model.options.max_unfinished_requests
         self._unfinished: set[Job] = set()
         config = model.config
         ordered = (

@@ -9,12 +9,12 @@ from typing import Any
 
 from tritoncore.backend.hooks import Allocator, BatchRule
 from tritoncore.backend.layout import BatchLayout
+from tritoncore.config.options import ModelOptions
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferRequest, OnResponse, Window
 from tritoncore.metrics import FailureReason
 from tritoncore.metrics.record import RequestRecord
-from tritoncore.scheduling import options
 from tritoncore.scheduling.batcher import DynamicBatcher, guarded
 from tritoncore.scheduling.dispatcher import Dispatcher
 from tritoncore.scheduling.ensemble import Ensemble
@@ -52,6 +52,7 @@ class ServedModel:
         self.name = name
         self.version = str(version)
         self.config = self._first_config = config
+        self.options = ModelOptions.read(config, runtime.settings)
         self.namespace = namespace
         self.decoupled = config.model_transaction_policy.decoupled
         self.signature = Signature(name, config)
@@ -67,9 +68,7 @@ class ServedModel:
             if config.HasField("sequence_batching"):
                 inputs = SequenceInputs(config, initial_state or {})
                 return SequenceBatcher(config, drop, inputs, rule)
-            return DynamicBatcher(
-                config, drop, options.staged_batches(config, runtime.settings), rule
-            )
+            return DynamicBatcher(config, drop, self.options.staged_batches, rule)
 
         self.stats = runtime.metrics.acquire(name, self.version, config, namespace)
         self.stats.idle_sources.append(self._idle_times)
@@ -220,7 +219,7 @@ class ServedModel:
         assert self._dispatcher
         self._dispatcher.add_instance(instance)
         self._last_end_ns = monotonic_ns()  # Loading is not being idle.
-        if timeout := options.execute_timeout(self.config, self.runtime.settings):
+        if timeout := self.options.execute_timeout_secs:
             instance.watch(timeout)
 
     def close(self) -> None:

@@ -15,9 +15,10 @@ from tritoncore.backend import (
 from tritoncore_python.environments import Environments
 from tritoncore_python.instance import PythonInstance
 from tritoncore_python.model import PythonModel, SharedState
-from tritoncore_python.options import BackendOptions
+from tritoncore_python.options import BackendOptions, ModelOptions
 
 API_VERSION = 1
+MODEL_OPTIONS = ModelOptions
 
 
 @hookimpl

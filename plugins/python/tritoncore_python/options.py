@@ -3,8 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
-from tritoncore.backend import BackendContext, Code, ModelContext, ServingError
+from tritoncore.backend import (
+    BackendContext,
+    Code,
+    ModelContext,
+    Option,
+    ServingError,
+    read_options,
+)
 
 _ON_DEMAND = "shared memory is anonymous, and grows and shrinks as needed"
 _NO_EFFECT = {
@@ -35,43 +43,38 @@ class BackendOptions:
         for key in backend.config.keys() - _SETTINGS - _COMMON:
             why = _NO_EFFECT.get(key, "the Python backend has no such setting")
             backend.logger.warning("--backend-config %s has no effect: %s", key, why)
-        source = "--backend-config"
         return BackendOptions(
-            finalize_timeout_secs=_count(backend.config, source, "stub-timeout-seconds", 30, 1),
-            restart_attempts=_count(backend.config, source, "restart-attempts", 5, 0),
+            finalize_timeout_secs=_count(backend.config, "stub-timeout-seconds", 30, 1),
+            restart_attempts=_count(backend.config, "restart-attempts", 5, 0),
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     environment: str
-    max_concurrent_executes: int
-    initialize_timeout_secs: float
-    """0 for none."""
-    isolate_gpu: bool
     device_inputs: bool
+    max_concurrent_executes: Annotated[int, Option.whole_number(1)] = 1
+    initialize_timeout_secs: Annotated[float, Option.seconds()] = 0
+    """0 for none."""
+    isolate_gpu: Annotated[bool, Option.switch()] = False
 
     @staticmethod
     def read(model: ModelContext) -> "ModelOptions":
         given = model.parameters
-        return ModelOptions(
+        return read_options(
+            ModelOptions,
+            model.config,
             environment=given.get("EXECUTION_ENV_PATH", ""),
-            max_concurrent_executes=_count(
-                given, "the parameter", "tritoncore.max_concurrent_executes", 1, 1
-            ),
-            # The server has checked it, as it does every `tritoncore.` parameter.
-            initialize_timeout_secs=float(given.get("tritoncore.initialize_timeout_secs", 0)),
-            isolate_gpu=_switch(given, "tritoncore.isolate_gpu", False),
             device_inputs=not _switch(given, "FORCE_CPU_ONLY_INPUT_TENSORS", True),
         )
 
 
-def _count(given: Mapping[str, str], source: str, key: str, default: int, least: int) -> int:
+def _count(given: Mapping[str, str], key: str, default: int, least: int) -> int:
     text = given.get(key, str(default))
     number = int(text) if text.isascii() and text.isdecimal() and len(text) < 10 else -math.inf
     if number < least:
         raise ServingError(
-            f"{source} {key} is '{text}'; it must be a whole number, {least} or more",
+            f"--backend-config {key} is '{text}'; it must be a whole number, {least} or more",
             Code.INVALID_ARGUMENT,
         )
     return int(number)

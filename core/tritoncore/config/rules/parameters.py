@@ -1,46 +1,24 @@
-"""Rules for our own per-model settings: the parameters named `tritoncore.*`."""
+"""Rules for the parameters named `tritoncore.*`, which the server or a backend must declare."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Iterator
 
-from tritoncore.config.problems import Report, suggest
+from tritoncore.config.options import PREFIX, ModelOptions, Option, declared_options
+from tritoncore.config.problems import ConfigError, Report, suggest
 from tritoncore.config.schema import ModelConfig
 from tritoncore.config.tensors import ANY_RANK, any_rank_names
-
-PREFIX = "tritoncore."
-
-_Kind = tuple[str, Callable[[str], bool]]
-_COUNT: _Kind = ("a whole number, 0 or more", lambda text: int(text) >= 0)
-_LIMIT: _Kind = ("a whole number, 1 or more", lambda text: int(text) >= 1)
-_SECONDS: _Kind = ("a number of seconds above 0", lambda text: 0 < float(text) < math.inf)
-_SWITCH: _Kind = ("true or false", lambda text: text.lower() in ("true", "false", "1", "0"))
-_NAMES: _Kind = ("tensor names, with commas between", lambda text: bool(text.strip(", ")))
-
-SETTINGS = {
-    "staged_batches": _COUNT,
-    "max_unfinished_requests": _LIMIT,
-    "execute_timeout_secs": _SECONDS,
-    "unload_before_reload": _SWITCH,
-    "any_rank": _NAMES,
-    "max_concurrent_executes": _LIMIT,
-    "isolate_gpu": _SWITCH,
-    "initialize_timeout_secs": _SECONDS,
-}
-_PYTHON_ONLY = ("max_concurrent_executes", "isolate_gpu", "initialize_timeout_secs")
+from tritoncore.errors import ServingError
+from tritoncore.plugins import Plugins
 
 
-def check_parameters(config: ModelConfig, report: Report, *, complete: bool) -> None:
+def check_parameters(
+    config: ModelConfig, report: Report, backends: Plugins, *, complete: bool
+) -> None:
     for key in sorted(config.parameters):
-        if not key.startswith(PREFIX):
-            continue
-        field, name = ("parameters", key), key.removeprefix(PREFIX)
-        value = config.parameters[key].string_value
-        if name not in SETTINGS:
-            report.error(field, f"there is no setting '{key}'", suggest(name, SETTINGS))
-        elif not _accepts(SETTINGS[name], value):
-            report.error(field, f"'{key}' cannot be {value!r}", f"it takes {SETTINGS[name][0]}")
-        elif name in _PYTHON_ONLY and config.backend in ("onnxruntime", "tensorrt"):
-            report.warn(field, f"'{key}' has no effect outside Python models", "remove it")
+        if key.startswith(PREFIX):
+            try:
+                _check_option(config, report, backends, key)
+            except ConfigError as error:
+                report.problems += error.problems
 
     dims = {tensor.name: list(tensor.dims) for tensor in config.input}
     dims |= {tensor.name: list(tensor.dims) for tensor in config.output}
@@ -53,8 +31,39 @@ def check_parameters(config: ModelConfig, report: Report, *, complete: bool) -> 
             report.error(field, message, "give that tensor dims: [-1]")
 
 
-def _accepts(kind: _Kind, value: str) -> bool:
-    try:
-        return kind[1](value)
-    except ValueError:
-        return False
+def _check_option(config: ModelConfig, report: Report, backends: Plugins, key: str) -> None:
+    field, name = ("parameters", key), key.removeprefix(PREFIX)
+    known = declared_options(ModelOptions)
+    if name in known:
+        known[name].read(config, key)
+        return
+    installed = backends.names()
+    # A backend that is no plugin can only be a Python-based one.
+    is_plugin = config.backend in installed and not config.runtime.endswith(".py")
+    own = config.backend if is_plugin else "python"
+    for backend, options in _options_of_backends(backends, first=own):
+        if name in options:
+            options[name].read(config, key)
+            if is_plugin and backend != own:
+                message = f"'{key}' has no effect outside {backend.capitalize()} models"
+                report.warn(field, message, "remove it")
+            return
+        known |= options
+    if config.backend and own not in installed:
+        message = f"'{key}' was not checked: {backends.describe(config.backend)} is not installed"
+        report.warn(field, message, "install it")
+    else:
+        report.error(field, f"there is no setting '{key}'", suggest(name, known))
+
+
+def _options_of_backends(backends: Plugins, first: str) -> Iterator[tuple[str, dict[str, Option]]]:
+    """Lazy, so that a sound config imports no backend but its own."""
+    for name in sorted(backends.names(), key=lambda name: name != first):
+        try:
+            options = getattr(backends.load(name), "MODEL_OPTIONS", None)
+        except ServingError as error:
+            if name == first:
+                raise ConfigError(error.message) from error
+            continue  # A broken backend costs only its own models.
+        if options:
+            yield name, declared_options(options)

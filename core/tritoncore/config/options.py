@@ -1,0 +1,100 @@
+"""Per-model settings beyond Triton's: the parameters named `tritoncore.*`, as typed fields.
+
+The server's own are `ModelOptions`. A backend declares its own in a class of the same form.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+from tritoncore.config.problems import config_error
+from tritoncore.config.schema import ModelConfig
+from tritoncore.settings import Settings
+
+PREFIX = "tritoncore."
+_SWITCHES = {"true": True, "1": True, "false": False, "0": False}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Option:
+    """How a field is read from its parameter's text: `Annotated[int, Option.whole_number(1)]`."""
+
+    takes: str
+    """Completes "it takes ...", in the error for a bad value."""
+    parse: Callable[[str], Any]
+    """May raise ValueError or KeyError."""
+    accepts: Callable[[Any], bool] = lambda value: True
+
+    @staticmethod
+    def whole_number(least: int) -> "Option":
+        return Option(f"a whole number, {least} or more", int, lambda value: value >= least)
+
+    @staticmethod
+    def seconds() -> "Option":
+        return Option("a number of seconds above 0", float, lambda value: 0 < value < math.inf)
+
+    @staticmethod
+    def switch() -> "Option":
+        return Option("true or false", lambda text: _SWITCHES[text.lower()])
+
+    def read(self, config: ModelConfig, key: str) -> Any:
+        text = config.parameters[key].string_value
+        try:
+            if self.accepts(value := self.parse(text)):
+                return value
+        except (ValueError, KeyError):
+            pass
+        message = f"'{key}' cannot be {text!r}"
+        raise config_error(("parameters", key), message, f"it takes {self.takes}")
+
+
+def split_names(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+_TENSOR_NAMES = Option("tensor names, with commas between", split_names, bool)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    staged_batches: Annotated[int | None, Option.whole_number(0)] = None
+    """None for twice the number of instances."""
+    max_unfinished_requests: Annotated[int, Option.whole_number(1)] = 0
+    """0 for no limit."""
+    execute_timeout_secs: Annotated[float, Option.seconds()] = 0
+    """0 for none."""
+    unload_before_reload: Annotated[bool, Option.switch()] = False
+    any_rank: Annotated[tuple[str, ...], _TENSOR_NAMES] = ()
+
+    @staticmethod
+    def read(config: ModelConfig, settings: Settings) -> "ModelOptions":
+        """What the model does not set comes from the server's settings."""
+        return read_options(
+            ModelOptions,
+            config,
+            staged_batches=settings.staged_batches,
+            execute_timeout_secs=settings.execute_timeout_secs,
+        )
+
+
+def declared_options(options: type) -> dict[str, Option]:
+    """By the name of the field, which is its parameter's without the prefix."""
+    return {
+        name: note
+        for name, hint in get_type_hints(options, include_extras=True).items()
+        for note in getattr(hint, "__metadata__", ())
+        if isinstance(note, Option)
+    }
+
+
+def read_options(options: type[T], config: ModelConfig, /, **others: Any) -> T:
+    """Makes the dataclass from the config's parameters. `others` fill fields that those do not."""
+    given = {
+        name: option.read(config, PREFIX + name)
+        for name, option in declared_options(options).items()
+        if PREFIX + name in config.parameters
+    }
+    return options(**(others | given))
