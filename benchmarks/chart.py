@@ -1,4 +1,4 @@
-"""Draws ratios as a bar chart, in SVG."""
+"""Draws the ratios to Triton on varied requests as a bar chart, in SVG."""
 
 import math
 from collections.abc import Sequence
@@ -6,18 +6,17 @@ from dataclasses import dataclass
 from html import escape
 
 _WIDTH, _LABELS, _BARS, _TOP, _STEP = 780, 340, 385, 62, 24
-_MET, _MISSED, _INK, _GRID = "#2b6cb0", "#c05621", "#1a202c", "#d5dbe3"
+_BAR, _INK, _GRID = "#2b6cb0", "#1a202c", "#d5dbe3"
 
 
 @dataclass(frozen=True)
 class Bar:
     label: str
     ratio: float
-    goal: float
 
 
 def draw(title: str, bars: Sequence[Bar]) -> str:
-    largest = math.ceil(max(max(bar.ratio, bar.goal) for bar in bars))
+    largest = math.ceil(max(bar.ratio for bar in bars))
     bottom = _TOP + _STEP * len(bars)
 
     def x(ratio: float) -> float:
@@ -26,27 +25,31 @@ def draw(title: str, bars: Sequence[Bar]) -> str:
     def text(left: float, top: float, content: str, style: str = "") -> str:
         return f'<text x="{left}" y="{top}" {style}>{escape(content)}</text>'
 
-    def upright(left: float, top: float, end: float, colour: str, width: int = 1) -> str:
-        return f'<path d="M{left} {top}V{end}" stroke="{colour}" stroke-width="{width}"/>'
+    def upright(left: float, top: float, end: float, colour: str) -> str:
+        return f'<path d="M{left} {top}V{end}" stroke="{colour}"/>'
 
     shapes = [
         # A background of its own keeps it legible on a dark page.
         '<rect width="100%" height="100%" fill="white"/>',
         text(12, 24, title, 'font-size="16" font-weight="bold"'),
-        text(12, 44, "Triton is the line at 1. A tick marks each goal; orange bars fall short."),
+        text(
+            12,
+            44,
+            "Triton is the line at 1. Each request has its own id, trace, parameter and values.",
+        ),
     ]
-    for tick in sorted({1, *range(0, largest + 1, math.ceil(largest / 8))}):
-        shapes.append(upright(x(tick), _TOP - 6, bottom, _INK if tick == 1 else _GRID))
+    for tick in range(largest + 1):
+        shapes.append(upright(x(tick), _TOP - 6, bottom, _GRID))
         shapes.append(text(x(tick), bottom + 16, str(tick), 'text-anchor="middle"'))
     for index, bar in enumerate(bars):
         top = _TOP + _STEP * index
-        length, colour = x(bar.ratio) - _LABELS, _MET if bar.ratio >= bar.goal else _MISSED
+        length = x(bar.ratio) - _LABELS
         shapes += [
             text(_LABELS - 8, top + 13, bar.label, 'text-anchor="end"'),
-            f'<rect x="{_LABELS}" y="{top}" width="{length:.1f}" height="16" fill="{colour}"/>',
-            upright(x(bar.goal), top - 2, top + 18, _INK, 2),
-            text(x(max(bar.ratio, bar.goal)) + 6, top + 13, f"{bar.ratio:.2f}"),
+            f'<rect x="{_LABELS}" y="{top}" width="{length:.1f}" height="16" fill="{_BAR}"/>',
+            text(x(bar.ratio) + 6, top + 13, f"{bar.ratio:.2f}"),
         ]
+    shapes.append(upright(x(1), _TOP - 6, bottom, _INK))
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 28}" '

@@ -1,4 +1,4 @@
-"""Clients for the loads that perf_analyzer cannot make: bursts, and readers that stall."""
+"""Clients for the loads that need grpcio: large messages, bursts, and readers that stall."""
 
 import queue
 from collections.abc import Iterator, Sequence
@@ -10,15 +10,19 @@ import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from benchmarks.servers import Server
+from benchmarks.varied import pool
 
 
-def grpc_request(model: str, values: Any = None, *, request_id: str = "") -> Any:
-    """By default, one row of 16 floats."""
-    x = np.asarray(np.zeros((1, 16)) if values is None else values, np.float32)
+def grpc_request(model: str, values: Any, *, request_id: str = "") -> Any:
+    x = np.asarray(values, np.float32)
     request = service_pb2.ModelInferRequest(model_name=model, id=request_id)
     request.inputs.add(name="x", datatype="FP32", shape=x.shape)
     request.raw_input_contents.append(x.tobytes())
     return request
+
+
+def varied_messages(model: str, count: int, shapes: pool.Shapes = pool.SMALL) -> list[Any]:
+    return [request.grpc_message(model) for request in pool.requests(count, shapes)]
 
 
 @contextmanager

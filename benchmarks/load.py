@@ -1,92 +1,78 @@
-"""Puts a server under load with perf_analyzer."""
+"""What any load on a server gives, and how several take turns."""
 
-import csv
+import os
 import statistics
-import subprocess
 import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
-from pathlib import Path
+from typing import Protocol
 
-from benchmarks.servers import TIMEOUT, Server
+from benchmarks.servers import Server
 
-PROTOCOLS = {
-    "http": ("http", []),
-    "json": ("http", ["--input-tensor-format=json", "--output-tensor-format=json"]),
-    "grpc": ("grpc", []),
-    "stream": ("grpc", ["--streaming", "--async"]),
-}
-_WINDOWS = 3
+WARM_UP_SECS = 0.3
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """CPU times are for each request. `cpu_us` is that of the server and its workers together."""
+
     per_second: float
     p50_us: float
     p99_us: float
     cpu_us: float
-    """CPU time of the server and its workers, for each request."""
+    server_cpu_us: float
+    workers_cpu_us: float
+    client_cpu_us: float
 
     @staticmethod
     def median(rounds: Sequence["Measurement"]) -> "Measurement":
         return Measurement(*map(statistics.median, zip(*map(astuple, rounds), strict=True)))
 
 
-@dataclass(frozen=True)
-class Load:
-    peer: Path
-    model: str
-    protocol: str = "http"
-    concurrency: int = 32
-    flags: Sequence[str] = ()
+class CpuMeter:
+    """Counts from when it is made. The client is this process, and its children that have ended."""
 
-    def measure(self, server: Server, seconds: float) -> Measurement:
-        # perf_analyzer merges its last three windows, and lets each run a fifth over its length.
-        # Any three are accepted here: rounds deal with noise better than waiting for calm does.
-        window_ms = max(1, round(seconds * 1000 / _WINDOWS / 1.2))
-        try:
-            return self._run(server, window_ms)
-        except RuntimeError as error:
-            too_short = "larger time window" in str(error) or "stable measurement" in str(error)
-            if not too_short or seconds > TIMEOUT / 8:
-                raise
-            print(f"{self.model}: {seconds:g} s is too short; doubling it", file=sys.stderr)
-            return self.measure(server, 2 * seconds)
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._before = self._read()
 
-    def warm_up(self, server: Server) -> None:
-        self.measure(server, 0.3)
-
-    def send(self, server: Server, requests: int) -> None:
-        """Sends at least that many. perf_analyzer's own --request-count sometimes never ends."""
-        goal = server.successes(self.model) + requests
-        per_second = self.measure(server, 0.3).per_second
-        while (left := goal - server.successes(self.model)) > 0:
-            per_second = self.measure(server, min(max(left / per_second, 0.3), 20)).per_second
-
-    def _run(self, server: Server, window_ms: int) -> Measurement:
-        port, protocol_flags = PROTOCOLS[self.protocol]
-        with tempfile.TemporaryDirectory() as folder:
-            results = Path(folder, "results.csv")
-            command = [
-                str(self.peer / "perf_analyzer"),
-                *("-m", self.model, "-i", port, "-u", server.address[port], "-f", str(results)),
-                f"--concurrency-range={self.concurrency}",
-                f"--measurement-interval={window_ms}",
-                "--stability-percentage=99999",
-                *protocol_flags,
-                *self.flags,
-            ]
-            requests, cpu_secs = server.successes(self.model), server.cpu_secs()
-            run = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
-            cpu_secs = server.cpu_secs() - cpu_secs
-            requests = server.successes(self.model) - requests
-            if run.returncode or not results.exists():
-                raise RuntimeError(f"{' '.join(command)} failed:\n{run.stdout}{run.stderr}")
-            [row] = csv.DictReader(results.read_text().splitlines())
-        return Measurement(
-            per_second=float(row["Inferences/Second"]),
-            p50_us=float(row["p50 latency"]),
-            p99_us=float(row["p99 latency"]),
-            cpu_us=cpu_secs / requests * 1e6,
+    def per_request_us(self, requests: int) -> tuple[float, ...]:
+        """The CPU times of a `Measurement`, in its order."""
+        server, workers, client = (
+            (now - before) / requests * 1e6
+            for now, before in zip(self._read(), self._before, strict=True)
         )
+        return server + workers, server, workers, client
+
+    def _read(self) -> tuple[float, ...]:
+        return *self._server.cpu_secs(), sum(os.times()[:4])
+
+
+class Load(Protocol):
+    def measure(self, server: Server, seconds: float) -> Measurement: ...
+
+
+def interleave(
+    cases: Mapping[str, tuple[Server, Load]], rounds: int, seconds: float
+) -> dict[str, list[Measurement]]:
+    for server, load in cases.values():
+        load.measure(server, WARM_UP_SECS)
+    results: dict[str, list[Measurement]] = {title: [] for title in cases}
+    for number in range(rounds):
+        # Taking turns to go first cancels a steady drift in the machine's speed.
+        for title in reversed(results) if number % 2 else results:
+            server, load = cases[title]
+            results[title].append(found := load.measure(server, seconds))
+            print(
+                f"round {number + 1:2}  {title:{max(map(len, cases))}} {found.per_second:7.0f}/s  "
+                f"p99 {found.p99_us:7.0f} us  CPU {found.cpu_us:6.0f} us",
+                file=sys.stderr,
+            )
+    return results
+
+
+def medians(
+    cases: Mapping[str, tuple[Server, Load]], rounds: int, seconds: float
+) -> dict[str, Measurement]:
+    results = interleave(cases, rounds, seconds)
+    return {title: Measurement.median(found) for title, found in results.items()}

@@ -20,8 +20,9 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 from benchmarks import report
-from benchmarks.load import Load, Measurement
+from benchmarks.load import WARM_UP_SECS, Measurement
 from benchmarks.peer import commands_folder
+from benchmarks.perf_analyzer import PerfAnalyzer
 from benchmarks.repository import scratch
 from benchmarks.servers import serve
 
@@ -82,7 +83,7 @@ def main() -> None:
         data = Path(repository, "input.json")
         tensors = {name: {"content": ids, "shape": [len(ids)]} for name, ids in row.items()}
         data.write_text(json.dumps({"data": [tensors]}))
-        http = Load(peer, "minilm", "http", options.concurrency, [f"--input-data={data}"])
+        http = PerfAnalyzer(peer, "minilm", "http", options.concurrency, [f"--input-data={data}"])
         whole = stack.enter_context(serve(repository))
         single = stack.enter_context(serve(repository, cpus=cpus[:1]))
         cases = {
@@ -98,7 +99,7 @@ def main() -> None:
         bare: list[float] = []
         served: dict[str, list[Measurement]] = {title: [] for title in cases}
         for server, _, load in cases.values():
-            load.warm_up(server)
+            load.measure(server, WARM_UP_SECS)
         for _ in range(options.rounds):
             bare.append(best.measure(path, row, options.seconds))
             for title, (server, _, load) in cases.items():

@@ -12,29 +12,16 @@ import statistics
 import time
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
 
 from benchmarks import report
-from benchmarks.clients import grpc_request, open_stream
-from benchmarks.load import Load, Measurement
+from benchmarks.clients import grpc_request, open_stream, varied_messages
+from benchmarks.load import WARM_UP_SECS, medians
 from benchmarks.peer import commands_folder
 from benchmarks.repository import BATCHING, add_onnx_model, add_python_model, scratch, tensors
-from benchmarks.servers import OURS, Server, serve
+from benchmarks.servers import OURS, serve
+from benchmarks.varied import Varied
 
 Rows = list[dict[str, object]]
-
-
-def interleave(
-    cases: Mapping[str, tuple[Server, Load]], options: Namespace
-) -> dict[str, Measurement]:
-    rounds = defaultdict(list)
-    for server, load in cases.values():
-        load.warm_up(server)
-    for _ in range(options.rounds):
-        for title, (server, load) in cases.items():
-            rounds[title].append(load.measure(server, options.seconds))
-    return {title: Measurement.median(found) for title, found in rounds.items()}
 
 
 def delay(options: Namespace) -> Rows:
@@ -43,8 +30,8 @@ def delay(options: Namespace) -> Rows:
             batcher = f"dynamic_batching {{ max_queue_delay_microseconds: {us} }}"
             add_onnx_model(repository, f"delay{us}", batching=f"max_batch_size: 32 {batcher}")
         with serve(repository) as server:
-            loads = {f"{us} µs": Load(options.peer, f"delay{us}", concurrency=1) for us in (0, 100)}
-            found = interleave({title: (server, load) for title, load in loads.items()}, options)
+            cases = {f"{us} µs": (server, Varied(f"delay{us}", concurrency=1)) for us in (0, 100)}
+            found = medians(cases, options.rounds, options.seconds)
     return [
         {
             "Queue delay": title,
@@ -61,24 +48,27 @@ def idle(options: Namespace) -> Rows:
         add_onnx_model(repository, "onnx")
         add_python_model(repository, "python", "identity", BATCHING, tensors())
         with serve(repository) as server:
-            Load(options.peer, "onnx", "http").warm_up(server)
-            Load(options.peer, "python", "grpc").warm_up(server)
+            Varied("onnx", "http").measure(server, WARM_UP_SECS)
+            Varied("python", "grpc").measure(server, WARM_UP_SECS)
             time.sleep(1)
-            before, seconds = server.cpu_secs(), options.seconds * options.rounds * 2
+            before, seconds = sum(server.cpu_secs()), options.seconds * options.rounds * 2
             time.sleep(seconds)
-            used = server.cpu_secs() - before
+            used = sum(server.cpu_secs()) - before
     return [{"Seconds idle": seconds, "CPU (ms, in ticks of 10)": round(used * 1000)}]
 
 
 def startup(options: Namespace) -> Rows:
-    commands = {"tritoncore": OURS, "Triton, by model.py": [f"{options.peer}/tritonserver"]}
+    commands = {
+        "tritoncore": OURS,
+        "Triton, by model.py": [f"{commands_folder(options.peer)}/tritonserver"],
+    }
     rounds = defaultdict(list)
     for _ in range(options.rounds):
         for name, command in commands.items():
             with scratch() as repository:
                 add_onnx_model(repository, "onnx", wrap=command != OURS)
                 with serve(repository, command=command) as server:
-                    Load(options.peer, "onnx", concurrency=1).warm_up(server)
+                    Varied("onnx", concurrency=1).measure(server, WARM_UP_SECS)
                     rounds[name].append((server.startup_secs, *server.resident_mb()))
     columns = ("Ready after (s)", "Server (MB)", "Workers (MB)")
     return [
@@ -96,11 +86,11 @@ def flat(options: Namespace) -> Rows:
         with serve(ten) as few, serve(hundred) as many:
             cases = {}
             for protocol in ("http", "grpc"):
-                load = Load(options.peer, "model0", protocol)
+                load, crowd = (Varied("model0", protocol, clients) for clients in (32, 320))
                 cases[f"{protocol}, 32 clients, 10 models"] = few, load
-                cases[f"{protocol}, 320 clients, 10 models"] = few, replace(load, concurrency=320)
+                cases[f"{protocol}, 320 clients, 10 models"] = few, crowd
                 cases[f"{protocol}, 32 clients, 100 models"] = many, load
-            found = interleave(cases, options)
+            found = medians(cases, options.rounds, options.seconds)
     return [
         {"Case": title, "Requests/s": result.per_second, "CPU per request (µs)": result.cpu_us}
         for title, result in found.items()
@@ -110,6 +100,7 @@ def flat(options: Namespace) -> Rows:
 def queued(options: Namespace) -> Rows:
     """The same number of requests, in bursts of two sizes that pile up behind a held one."""
     total = options.queued
+    messages, row = varied_messages("gated", total), [[0] * 16]
     rounds = defaultdict(list)
     with scratch() as repository:
         gate = add_python_model(repository, "gated", "gated", BATCHING, tensors()) / "gate"
@@ -118,20 +109,20 @@ def queued(options: Namespace) -> Rows:
         flag = f"--grpc-max-stream-requests={total + 2}"
         with serve(repository, flag) as server, open_stream(server) as stream:
             for depth in [total // 50, total] * options.rounds:
-                before = server.cpu_secs()
-                for _ in range(total // depth):
-                    stream.send([grpc_request("gated", request_id="hold")])
+                before = sum(server.cpu_secs())
+                for start in range(0, total // depth * depth, depth):
+                    stream.send([grpc_request("gated", row, request_id="hold")])
                     # This waits until the model has opened the pipe; closing it lets the model go.
                     with gate.open("wb"):
                         # Once the marker has run, all that came before it is pending.
                         markers = server.successes("marker")
-                        stream.send([grpc_request("gated")] * depth + [grpc_request("marker")])
+                        stream.send([*messages[start : start + depth], grpc_request("marker", row)])
                         time.sleep(0.03)
                         while server.successes("marker") == markers:
                             time.sleep(0.03)
                     stream.read(depth + 2)
                 sent = total // depth * (depth + 2)
-                rounds[depth].append((server.cpu_secs() - before) / sent * 1e6)
+                rounds[depth].append((sum(server.cpu_secs()) - before) / sent * 1e6)
     return [
         {"Requests pending": depth, "CPU per request (µs)": statistics.median(found)}
         for depth, found in rounds.items()
@@ -146,7 +137,6 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--queued", type=int, default=10_000, help="the depth of the long queue")
     options = parser.parse_args()
-    options.peer = commands_folder(options.peer)
     for name in options.cases:
         print(report.table(CASES[name](options)), flush=True)
 

@@ -52,13 +52,16 @@ def add_python_model(
 def add_onnx_model(
     repository: Path, name: str, *, batching: str = BATCHING, width: int = 16, wrap: bool = False
 ) -> None:
-    """One dense layer. `wrap` runs it from a model.py, for a Triton without an ONNX backend."""
+    """One dense layer, whose weights give back its input.
+
+    `wrap` runs it from a model.py, for a Triton without an ONNX backend.
+    """
     config = (batching, tensors(str(width)))
     if wrap:
         version = add_python_model(repository, name, "onnx_wrapper", *config)
     else:
         version = add_model(repository, name, 'backend: "onnxruntime"', ONE_INSTANCE, *config)
-    weights = np.random.default_rng(0).random((width, width), np.float32)
+    weights = np.eye(width, dtype=np.float32)
     x, y = (helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, ["n", width]) for n in "xy")
     node = helper.make_node("MatMul", ["x", "weights"], ["y"])
     graph = helper.make_graph([node], name, [x], [y], [numpy_helper.from_array(weights, "weights")])

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -36,9 +37,12 @@ class Server:
             return False
         return True
 
-    def successes(self, model: str) -> int:
+    def statistics(self, model: str) -> Any:
         [statistics] = json.loads(self.call(f"/v2/models/{model}/stats"))["model_stats"]
-        return int(statistics["inference_stats"]["success"]["count"])
+        return statistics
+
+    def successes(self, model: str) -> int:
+        return int(self.statistics(model)["inference_stats"]["success"]["count"])
 
     def metric(self, name: str, model: str) -> float:
         lines = self.call("/metrics", port="metrics").decode().splitlines()
@@ -50,9 +54,11 @@ class Server:
     def workers(self) -> list[psutil.Process]:
         return self.process.children(recursive=True)
 
-    def cpu_secs(self) -> float:
-        """User and system time of the server and its workers, those that have ended included."""
-        return sum(sum(process.cpu_times()[:4]) for process in [self.process, *self.workers()])
+    def cpu_secs(self) -> tuple[float, float]:
+        """User and system time of the server, and of its workers, ended ones included."""
+        own = self.process.cpu_times()
+        workers = sum(sum(worker.cpu_times()[:4]) for worker in self.workers())
+        return own.user + own.system, workers + own.children_user + own.children_system
 
     def resident_mb(self) -> tuple[float, float]:
         """Of the server, and of its workers together."""

@@ -4,12 +4,11 @@ Each case runs a tenth of its length to warm up, and is then watched for the who
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from benchmarks import report
 from benchmarks.clients import grpc_request, grpc_stub, open_stream
-from benchmarks.load import Load
 from benchmarks.memory import watch_memory
-from benchmarks.peer import commands_folder
 from benchmarks.repository import (
     BATCHING,
     DECOUPLED,
@@ -20,16 +19,16 @@ from benchmarks.repository import (
     tensors,
 )
 from benchmarks.servers import serve
+from benchmarks.varied import Varied
 
 
 def main() -> None:
-    parser = report.parser(__doc__, peer=True)
+    parser = report.parser(__doc__)
     parser.add_argument("--requests", type=int, default=100_000, help="over each protocol")
     parser.add_argument("--responses", type=int, default=100_000, help="in one stream")
     parser.add_argument("--calls", type=int, default=1000, help="of 4 MB, in one execute")
     parser.add_argument("--cycles", type=int, default=500, help="of load, infer and unload")
     options = parser.parse_args()
-    peer = commands_folder(options.peer)
 
     with scratch() as repository:
         add_python_model(repository, "small", "identity", BATCHING, tensors())
@@ -49,7 +48,7 @@ def main() -> None:
             stream.send([grpc_request("stream", [0] * 16)])
 
             def requests(protocol: str) -> Callable[[int], object]:
-                return lambda count: Load(peer, "small", protocol).send(server, count)
+                return partial(Varied("small", protocol).send, server)
 
             def discard(count: int) -> None:
                 stub.ModelInfer(grpc_request("discard", [count]))

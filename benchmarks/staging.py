@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.clients import grpc_request, open_stream
+from benchmarks.clients import open_stream, varied_messages
 from benchmarks.repository import SOURCES, add_model, add_python_model, parameter, scratch, tensors
 from benchmarks.servers import Server, serve
 
@@ -26,9 +26,10 @@ def install_backend(folder: Path) -> dict[str, str]:
 
 def burst(server: Server, model: str, requests: int) -> tuple[float, float]:
     """Gives the seconds that it took, and the instance-seconds spent idle beside pending work."""
+    messages = varied_messages(model, requests, shapes=((1, 16),))
     idle, started = server.metric(IDLE, model), time.monotonic()
     with open_stream(server) as stream:
-        stream.send([grpc_request(model)] * requests)
+        stream.send(messages)
         stream.read(requests)
     return time.monotonic() - started, server.metric(IDLE, model) - idle
 

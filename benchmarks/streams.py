@@ -4,9 +4,9 @@ import time
 
 from benchmarks import report
 from benchmarks.clients import grpc_request, open_stream
-from benchmarks.load import Load
 from benchmarks.memory import watch_memory
 from benchmarks.peer import commands_folder
+from benchmarks.perf_analyzer import PerfAnalyzer
 from benchmarks.repository import DECOUPLED, add_python_model, parameter, scratch, tensors
 from benchmarks.servers import serve
 
@@ -22,7 +22,7 @@ def main() -> None:
     parser = report.parser(__doc__, peer=True, seconds=5)
     parser.add_argument("--megabytes", type=int, default=1000, help="what the producer sends")
     options = parser.parse_args()
-    load = Load(commands_folder(options.peer), "small", "stream", concurrency=1)
+    load = PerfAnalyzer(commands_folder(options.peer), "small", "stream", concurrency=1)
 
     rows = []
     with scratch() as repository:

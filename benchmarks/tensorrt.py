@@ -13,8 +13,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks import report
-from benchmarks.load import Load
 from benchmarks.peer import commands_folder
+from benchmarks.perf_analyzer import PerfAnalyzer
 from benchmarks.repository import add_model, scratch
 from benchmarks.servers import serve
 from tritoncore.backend.cuda import CudaTensor, Stream, gpu_info, on_device, pinned_empty
@@ -95,7 +95,7 @@ def main() -> None:
             # A whole batch in each request, so that both sides do the same work.
             lines = ('backend: "tensorrt"', f"max_batch_size: {BATCH}", config)
             shutil.copy(source, add_model(repository, f"model{index}", *lines) / "model.onnx")
-            loads[title] = Load(peer, f"model{index}", "grpc", clients, [f"-b{BATCH}"])
+            loads[title] = PerfAnalyzer(peer, f"model{index}", "grpc", clients, [f"-b{BATCH}"])
 
         flags = (f"--backend-config=tensorrt,plan-cache-directory={cache}",)
         rates: dict[str, list[float]] = {title: [] for title in ("bare TensorRT", *loads)}
