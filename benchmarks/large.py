@@ -1,9 +1,10 @@
 """How the time for a large request grows with its size, and what other clients feel meanwhile.
 
-The bystander sends a 16-float request to an ONNX model, rests a millisecond, and sends again. It
-has a process of its own, so that it never waits for the sender of the large requests.
+The bystander sends a varied JSON request to an ONNX model, rests a millisecond, and sends another.
+It has a process of its own, so that it never waits for the sender of the large requests.
 """
 
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -20,6 +21,7 @@ from benchmarks import report
 from benchmarks.clients import grpc_request, grpc_stub
 from benchmarks.repository import add_onnx_model, add_python_model, scratch, tensors
 from benchmarks.servers import TIMEOUT, Server, exchange, serve
+from benchmarks.varied import pool
 
 Action = Callable[[], object]
 
@@ -57,13 +59,21 @@ def timed(action: Action) -> float:
 
 def stand_by(address: str, pipe: Connection) -> None:
     """Runs until it is told to stop, and then sends back its latencies in milliseconds."""
-    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 16], "data": [0] * 16}
-    body = json.dumps({"inputs": [tensor]}).encode()
+    upcoming = itertools.cycle(
+        [
+            (r.http_body(binary=False)[0], {"traceparent": r.traceparent})
+            for r in pool.requests(5000)
+        ]
+    )
     with closing(HTTPConnection(address, timeout=TIMEOUT)) as connection:
-        latencies = [timed(lambda: exchange(connection, "/v2/models/small/infer", body))]
+
+        def ask() -> None:
+            exchange(connection, "/v2/models/small/infer", *next(upcoming))
+
+        latencies = [timed(ask)]
         pipe.send("started")
         while not pipe.poll(0.001):
-            latencies.append(timed(lambda: exchange(connection, "/v2/models/small/infer", body)))
+            latencies.append(timed(ask))
     pipe.send(latencies[1:] or latencies)
 
 
