@@ -10,20 +10,20 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import atheris
 
 with atheris.instrument_imports(include=["tritoncore.tensors", "tritoncore_frontends"]):
+    from tritoncore.api import SharedMemory
     from tritoncore.errors import Code, ServingError
     from tritoncore.messages import InferResponse
     from tritoncore.tensors import to_raw
+    from tritoncore_frontends.common.limits import Limits
     from tritoncore_frontends.grpc import decoding
     from tritoncore_frontends.grpc import inference_pb2 as pb
     from tritoncore_frontends.grpc.calls import status_of
     from tritoncore_frontends.grpc.encoding import encode_response
-    from tritoncore_frontends.limits import Limits
-    from tritoncore_frontends.shared_memory import SharedMemory
 
 REGION = {
     "shared_memory_region": {"string_param": "r"},
@@ -58,7 +58,7 @@ SEEDS = [
         "outputs": [{"name": "y", "parameters": REGION}],
     },
 ]
-NO_REGIONS = SharedMemory(Mock(), enabled=True)
+NO_REGIONS = SharedMemory(enabled=True)
 SEASONED = decoding.RequestDecoder(Limits(), NO_REGIONS)
 
 

@@ -20,7 +20,8 @@ with atheris.instrument_imports(include=["tritoncore_frontends", "tritoncore.ten
     from tritoncore.messages import InferRequest, InferResponse
     from tritoncore.settings import Settings
     from tritoncore.tensors import DTYPES
-    from tritoncore_frontends.access import Access, Restriction
+    from tritoncore_frontends.common.access import Access, Restriction
+    from tritoncore_frontends.common.limits import Limits
     from tritoncore_frontends.http import encoding, generate
     from tritoncore_frontends.http.compression import choose_encoding, decompress
     from tritoncore_frontends.http.connection import Connection
@@ -29,7 +30,6 @@ with atheris.instrument_imports(include=["tritoncore_frontends", "tritoncore.ten
     from tritoncore_frontends.http.routing import Endpoint, Router
     from tritoncore_frontends.http.site import Site
     from tritoncore_frontends.http.upload import content_length
-    from tritoncore_frontends.limits import Limits
 
 DEPTH = 20
 LAYOUTS: dict[bytes, Any] = {}

@@ -2,20 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from importlib import metadata
 from time import monotonic
-from typing import Any
 
 import numpy as np
 
 from tritoncore.backend.request import Request
 from tritoncore.backend.services import MetricFamily, MetricKind
+from tritoncore.control import EngineControl
 from tritoncore.devices.driver import reporting_fatal_errors
 from tritoncore.devices.gpus import inventory
 from tritoncore.errors import ServingError, shutting_down
-from tritoncore.messages import Call, InferRequest, OnResponse, Window
+from tritoncore.messages import Call, InferRequest, InferResponse, OnResponse, Window
 from tritoncore.metrics import Metrics
 from tritoncore.metrics.tracing import Tracer
 from tritoncore.repository import Repository
@@ -23,28 +22,13 @@ from tritoncore.scheduling import Runtime, ServedModel
 from tritoncore.scheduling.draining import abandon, wait_until
 from tritoncore.scheduling.job import Job
 from tritoncore.settings import Settings
+from tritoncore.shared_memory.registry import SharedMemory
 
 logger = logging.getLogger(__name__)
 
-EXTENSIONS = (
-    "classification",
-    "sequence",
-    "model_repository",
-    "model_repository(unload_dependents)",
-    "schedule_policy",
-    "model_configuration",
-    "system_shared_memory",
-    "cuda_shared_memory",
-    "binary_tensor_data",
-    "parameters",
-    "statistics",
-    "trace",
-    "logging",
-)
-
 
 class Engine:
-    """Make it on a running loop, and use it there. It implements the backends' `Services`."""
+    """The `ServerApi`, and the backends' `Services`. Make it on a loop, and use it there."""
 
     def __init__(self, settings: Settings, backends: Mapping[str, object] | None = None) -> None:
         self.settings = settings
@@ -55,6 +39,8 @@ class Engine:
         self.runtime = Runtime(settings, self.metrics, self.tracer)
         self.repository = Repository(self, self.runtime, settings, backends or {})
         self.runtime.models = self.repository
+        self.control = EngineControl(settings, self.repository, self.metrics, self.tracer)
+        self.shared_memory = SharedMemory(settings.allow_client_shm)
         self._resources = ExitStack()
         self._resources.callback(self.runtime.alarms.close)
         self._resources.enter_context(reporting_fatal_errors(self.report_fatal))
@@ -70,12 +56,19 @@ class Engine:
     def ready(self) -> bool:
         return self.live and not self._stopping and self.repository.ready
 
-    def metadata(self) -> dict[str, Any]:
-        version = metadata.version("tritoncore")
-        return {"name": self.settings.id, "version": version, "extensions": list(EXTENSIONS)}
-
     def model(self, name: str, version: str = "") -> ServedModel:
         return self.repository.find(name, version)
+
+    async def require_model(self, name: str, version: str = "") -> ServedModel:
+        try:
+            return self.model(name, version)
+        except ServingError:
+            loading = self.repository.load_on_demand(name)
+            if loading is None:
+                raise
+        # Other requests may be waiting for the same load.
+        await asyncio.shield(loading)
+        return self.model(name, version)
 
     def is_model_ready(self, name: str, version: str = "") -> bool:
         return self.repository.is_ready(name, version)
@@ -108,13 +101,31 @@ class Engine:
             return call
         return model.accept(request, on_response, window, callers)
 
+    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
+        # The window bounds the queue.
+        responses: asyncio.Queue[InferResponse] = asyncio.Queue()
+        call = self.submit(request, responses.put_nowait, window=self.stream_window)
+        del request  # Its tensors may be large, and the stream long.
+        ended = False
+        try:
+            while not ended:
+                response = await responses.get()
+                ended = response.final
+                if response.error is not None:
+                    raise response.error
+                if response.outputs or response.parameters or not ended:
+                    yield response
+                if not ended:
+                    call.mark_read()
+        finally:
+            if not ended:
+                call.cancel()
+
     def count_refusal(self, model_name: str, model_version: str = "") -> None:
-        """Counts a request that a frontend refused before `submit`."""
         with suppress(ServingError):
             self.model(model_name, model_version).stats.record_failure("OTHER", 0)
 
     def request_memory(self, model_name: str, model_version: str, size: int) -> memoryview:
-        """Room for a large request that is about to be read, where its model's backend wants it."""
         try:
             allocate = self.model(model_name, model_version).allocator
         except ServingError:
@@ -130,7 +141,6 @@ class Engine:
         return np.empty(size, np.uint8).data
 
     def hold_bytes(self, count: int) -> None:
-        """For a body that is still being read. Raises if the server holds too much already."""
         self.runtime.hold_bytes(count)
 
     def release_bytes(self, count: int) -> None:
@@ -139,12 +149,10 @@ class Engine:
     async def load_model(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
     ) -> None:
-        if self._refusing:
-            raise shutting_down()
-        await self.repository.load(name, config, files)
+        await self.control.load_model(name, config, files)
 
     async def unload_model(self, name: str, unload_dependents: bool = False) -> None:
-        await self.repository.unload(name, unload_dependents)
+        await self.control.unload_model(name, unload_dependents)
 
     def metric_family(self, name: str, description: str, kind: MetricKind) -> MetricFamily:
         return self.metrics.family(name, description, kind)
@@ -167,6 +175,7 @@ class Engine:
         if self._started:
             await asyncio.sleep(min(self.settings.exit_delay_secs, work_deadline - monotonic()))
         self._refusing = True
+        self.control.accepts_loads = False
 
         models, waiting = self.repository.copies, self.runtime.waiting
         if not await wait_until(

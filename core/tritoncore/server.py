@@ -13,6 +13,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 import numpy as np
 import numpy.typing as npt
 
+from tritoncore.api import ServerApi
 from tritoncore.config import config_to_dict
 from tritoncore.engine import Engine
 from tritoncore.errors import Code, ServingError, as_serving_error, invalid
@@ -130,6 +131,11 @@ class Server:
     def model_config(self, name: str, version: str = "") -> dict[str, Any]:
         """The completed config, in the form that the HTTP route gives."""
         return self._read(lambda engine: config_to_dict(engine.model(name, version).config))
+
+    @property
+    def api(self) -> ServerApi:
+        """What frontends and routes are built on. It is to be used on its own `loop`."""
+        return self._running()
 
     def metrics(self) -> str:
         """The Prometheus page."""

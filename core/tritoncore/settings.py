@@ -61,6 +61,7 @@ class Settings:
     stalled_reader_timeout_secs: float = 120
     max_held_bytes: int = 4 << 30
     response_cache_bytes: int = 0
+    allow_client_shm: bool = False
 
     allow_metrics: bool = True
     allow_gpu_metrics: bool = True

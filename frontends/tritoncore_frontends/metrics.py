@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from tritoncore.cli.flags import integer
+from tritoncore.flags import integer
 
 if TYPE_CHECKING:
     from tritoncore.engine import Engine
@@ -39,7 +39,7 @@ async def serve(engine: "Engine", options: argparse.Namespace) -> AsyncIterator[
     from starlette.requests import Request
     from starlette.responses import Response
 
-    from tritoncore_frontends.access import Access
+    from tritoncore_frontends.common.access import Access
     from tritoncore_frontends.http.compression import choose_encoding, compress
     from tritoncore_frontends.http.routing import Endpoint, Router
     from tritoncore_frontends.http.site import Site

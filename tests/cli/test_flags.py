@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from tests.cli.parsing import parse, settings_from
-from tritoncore.cli.flags import no_effect_warnings
 from tritoncore.cli.options import idle_flag_warnings
 from tritoncore.errors import ServingError
+from tritoncore.flags import no_effect_warnings
 from tritoncore.messages import Window
 from tritoncore.settings import ResourceLimit, Settings
 

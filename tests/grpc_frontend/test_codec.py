@@ -8,15 +8,15 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from tests.grpc_frontend.served import outputs_of, request, unwrap
+from tritoncore.api import SharedMemory
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferResponse
 from tritoncore.tensors import DTYPES
+from tritoncore_frontends.common.limits import Limits
 from tritoncore_frontends.grpc.calls import status_of
 from tritoncore_frontends.grpc.decoding import RequestDecoder
 from tritoncore_frontends.grpc.encoding import encode_response
 from tritoncore_frontends.grpc.wire import split_field
-from tritoncore_frontends.limits import Limits
-from tritoncore_frontends.shared_memory import SharedMemory
 
 
 class NoEngine:
@@ -25,7 +25,7 @@ class NoEngine:
 
 @pytest.fixture
 def decode():
-    decoder = RequestDecoder(Limits(4, 3), SharedMemory(NoEngine(), enabled=False))
+    decoder = RequestDecoder(Limits(4, 3), SharedMemory(enabled=False))
     return lambda message: decoder.decode(message.SerializeToString())[0]
 
 
@@ -97,7 +97,7 @@ def test_stencil_never_reads_a_changed_message_differently(count):
             return error.message
 
     def new_decoder():
-        return RequestDecoder(Limits(), SharedMemory(NoEngine(), enabled=False))
+        return RequestDecoder(Limits(), SharedMemory(enabled=False))
 
     rng, seasoned = random.Random(0), new_decoder()
     sound = request("m", "id", {"a": np.arange(count), "b": np.int8([1])}, x=1).SerializeToString()

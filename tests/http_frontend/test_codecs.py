@@ -10,14 +10,14 @@ import pytest
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferRequest
 from tritoncore.tensors import DTYPES
-from tritoncore_frontends.classification import classify
+from tritoncore_frontends.common.classification import classify
+from tritoncore_frontends.common.limits import Limits
+from tritoncore_frontends.common.parameters import apply_parameters, header_pattern
 from tritoncore_frontends.http import generate
 from tritoncore_frontends.http.compression import choose_encoding, compress, decompress
 from tritoncore_frontends.http.decoding import attach_binary, decode_json, decode_raw
 from tritoncore_frontends.http.json_tensors import read_tensor, write_values
 from tritoncore_frontends.http.json_text import read_object
-from tritoncore_frontends.limits import Limits
-from tritoncore_frontends.parameters import apply_parameters, header_pattern
 
 INPUT = {"name": "X", "datatype": "INT8", "shape": [1], "data": [1]}
 

@@ -12,7 +12,7 @@ from tests.support.waiting import TIMEOUT, wait_until
 from tritoncore.errors import ServingError
 from tritoncore.settings import Settings
 from tritoncore_frontends import http
-from tritoncore_frontends.access import Access, warn_of_open_uploads
+from tritoncore_frontends.common.access import Access, warn_of_open_uploads
 from tritoncore_frontends.http.tls import tls_context
 
 FLAGS = [

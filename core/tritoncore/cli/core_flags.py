@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from tritoncore import logs
-from tritoncore.cli.flags import Group, add_no_effect, add_refused, add_switch, integer, number
+from tritoncore.flags import Group, add_no_effect, add_refused, add_switch, integer, number
 from tritoncore.settings import Settings
 
 _DEFAULTS = Settings()
@@ -204,6 +204,9 @@ def _add_scheduling(group: Group) -> None:
         "Refuse new requests while those held add up to this size.",
     )
     _repeated(group, "--cache-config", "local,size=BYTES", "Turn on the response cache.")
+    add_switch(
+        group, "--allow-client-shm", False, "Let clients register system and CUDA shared memory."
+    )
 
 
 def _add_backends(group: Group) -> None:

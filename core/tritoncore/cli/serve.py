@@ -13,10 +13,10 @@ from typing import NoReturn, Protocol
 from tritoncore import logs
 from tritoncore.cli import process
 from tritoncore.cli.core_flags import add_core_flags, add_legacy_flags
-from tritoncore.cli.flags import no_effect_warnings
 from tritoncore.cli.options import core_settings, idle_flag_warnings, log_settings
 from tritoncore.engine import Engine
 from tritoncore.errors import ServingError, invalid
+from tritoncore.flags import no_effect_warnings
 from tritoncore.settings import Settings
 
 logger = logging.getLogger(__name__)

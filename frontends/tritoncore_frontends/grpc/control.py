@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from google.protobuf.json_format import ParseDict
 
 from tritoncore import logs
+from tritoncore.api import SharedMemory
 from tritoncore.errors import Code, ServingError, invalid
+from tritoncore_frontends.common.parameters import switch
 from tritoncore_frontends.grpc import inference_pb2 as pb
 from tritoncore_frontends.grpc.decoding import plain_values
-from tritoncore_frontends.parameters import switch
-from tritoncore_frontends.shared_memory import SharedMemory
 
 if TYPE_CHECKING:
     from tritoncore.engine import Engine
@@ -32,7 +32,7 @@ class Control:
         return pb.ModelReadyResponse(ready=ready)
 
     def server_metadata(self, _: pb.ServerMetadataRequest) -> pb.ServerMetadataResponse:
-        return pb.ServerMetadataResponse(**self._engine.metadata())
+        return pb.ServerMetadataResponse(**self._engine.control.server_metadata())
 
     def model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
         model = self._engine.model(request.name, request.version)

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tritoncore.api import SharedMemory, Span
 from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest
 from tritoncore.tensors import (
@@ -28,13 +29,13 @@ from tritoncore.tensors import (
     from_raw,
     view_raw,
 )
-from tritoncore_frontends.classification import class_count
+from tritoncore_frontends.common.classification import class_count
+from tritoncore_frontends.common.delivery import place_of
+from tritoncore_frontends.common.limits import Limits
+from tritoncore_frontends.common.parameters import apply_parameters
 from tritoncore_frontends.grpc import inference_pb2 as pb
 from tritoncore_frontends.grpc.calls import Incoming, parse
 from tritoncore_frontends.grpc.wire import locate_fields, split_field
-from tritoncore_frontends.limits import Limits
-from tritoncore_frontends.parameters import apply_parameters
-from tritoncore_frontends.shared_memory import SharedMemory, Span
 
 Raw: TypeAlias = bytes | memoryview
 
@@ -250,7 +251,8 @@ class RequestDecoder:
                 other = "shared memory" if span else "raw_input_contents"
                 raise invalid(f"input '{name}' cannot have 'contents' as well as {other}")
             if span:
-                tensors[name] = self._shared_memory.read(request, span, name, datatype, shape)
+                tensors[name] = span.read(name, datatype, shape)
+                request.nbytes += span.byte_size
             elif not raw_count:
                 tensors[name] = _from_contents(name, datatype, shape, tensor.contents)
             elif raw_used < raw_count:
@@ -275,13 +277,14 @@ class RequestDecoder:
                 parameters = plain_values(output.parameters)
                 if count := class_count(name, parameters):
                     delivery.classes[name] = count
-                if span := self._shared_memory.span(name, parameters):
+                if span := self._span(name, output.parameters):
                     delivery.spans[name] = span
                     request.device_outputs |= span.on_device
         return delivery
 
     def _span(self, name: str, parameters: Mapping[str, Any]) -> Span | None:
-        return self._shared_memory.span(name, plain_values(parameters))
+        place = place_of(name, plain_values(parameters))
+        return place and self._shared_memory.span(name, *place)
 
 
 def _from_contents(

@@ -2,9 +2,9 @@
 
 import argparse
 
-from tritoncore.cli.flags import add_no_effect, add_switch, integer
-from tritoncore_frontends.access import add_restriction_flags
-from tritoncore_frontends.parameters import header_pattern
+from tritoncore.flags import add_no_effect, add_switch, integer
+from tritoncore_frontends.common.access import add_restriction_flags
+from tritoncore_frontends.common.parameters import header_pattern
 
 COMPRESSION_OPTION = "grpc.default_compression_level"
 _INT32_MAX = 2**31 - 1

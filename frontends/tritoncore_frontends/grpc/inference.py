@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tritoncore.api import SharedMemory
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, InferResponse
 from tritoncore.tensors import on_host
-from tritoncore_frontends.classification import classify
+from tritoncore_frontends.common.classification import classify
+from tritoncore_frontends.common.limits import Limits
+from tritoncore_frontends.common.parameters import forward_headers
 from tritoncore_frontends.grpc.calls import Incoming, Metadata, UnaryCall, reportable
 from tritoncore_frontends.grpc.decoding import Delivery, RequestDecoder, identify
 from tritoncore_frontends.grpc.encoding import Values, encode_response
-from tritoncore_frontends.limits import Limits
-from tritoncore_frontends.parameters import forward_headers
-from tritoncore_frontends.shared_memory import SharedMemory
 
 if TYPE_CHECKING:
     from tritoncore.engine import Engine

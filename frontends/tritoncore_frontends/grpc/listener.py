@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from tritoncore.errors import Code, ServingError
-from tritoncore_frontends.access import Access, warn_of_open_uploads
+from tritoncore_frontends.common.access import Access, warn_of_open_uploads
 from tritoncore_frontends.grpc.calls import Transport
 from tritoncore_frontends.grpc.direct.transport import DirectTransport
 from tritoncore_frontends.grpc.service import Service

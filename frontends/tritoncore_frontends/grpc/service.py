@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from google.protobuf.message import Message
 
 from tritoncore.errors import Code, ServingError, shutting_down
-from tritoncore_frontends.access import Access
+from tritoncore_frontends.common.access import Access
 from tritoncore_frontends.grpc import health, reflection
 from tritoncore_frontends.grpc import inference_pb2 as pb
 from tritoncore_frontends.grpc.calls import (
@@ -25,7 +25,6 @@ from tritoncore_frontends.grpc.calls import (
 from tritoncore_frontends.grpc.control import Control
 from tritoncore_frontends.grpc.infer_stream import InferStream
 from tritoncore_frontends.grpc.inference import Inference
-from tritoncore_frontends.shared_memory import SharedMemory
 
 if TYPE_CHECKING:
     from tritoncore.engine import Engine
@@ -37,7 +36,7 @@ class Service:
     def __init__(self, engine: "Engine", options: argparse.Namespace, access: Access) -> None:
         self._access = access
         self._tasks: set[asyncio.Task[Message]] = set()
-        shared_memory = SharedMemory.of(engine, options)
+        shared_memory = engine.shared_memory
         inference = Inference(engine, options, shared_memory, access.secret_headers)
         control = Control(engine, shared_memory)
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from tritoncore.errors import invalid
+from tritoncore_frontends.common.parameters import brief
 from tritoncore_frontends.http.exchange import Buffer, HttpError
 from tritoncore_frontends.http.upload import too_large
-from tritoncore_frontends.parameters import brief
 
 # What to add to zlib's window size to get each framing.
 _FRAMINGS = {b"gzip": 16, b"deflate": 0}

@@ -11,7 +11,9 @@ import numpy as np
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, InferResponse
 from tritoncore.tensors import size_in_bytes
-from tritoncore_frontends.access import Access
+from tritoncore_frontends.common.access import Access
+from tritoncore_frontends.common.limits import Limits
+from tritoncore_frontends.common.parameters import forward_headers
 from tritoncore_frontends.http.compression import (
     choose_encoding,
     compress,
@@ -20,10 +22,7 @@ from tritoncore_frontends.http.compression import (
 )
 from tritoncore_frontends.http.decoding import Layout
 from tritoncore_frontends.http.exchange import Buffer, Exchange
-from tritoncore_frontends.http.offload import Offload
-from tritoncore_frontends.limits import Limits
-from tritoncore_frontends.parameters import forward_headers
-from tritoncore_frontends.shared_memory import SharedMemory
+from tritoncore_frontends.http.old_offload import Offload
 
 if TYPE_CHECKING:
     from tritoncore.engine import Engine
@@ -43,7 +42,7 @@ class Context:
         self.engine = engine
         self.access = Access(options.http_restricted_api)
         self.limits = Limits.from_options(options)
-        self.shared_memory = SharedMemory.of(engine, options)
+        self.shared_memory = engine.shared_memory
         self.offload = Offload(options.http_thread_count)
         self.max_body_size: int = options.http_max_input_size
         self.max_json_depth: int = options.http_max_json_depth

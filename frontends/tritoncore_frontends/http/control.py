@@ -10,12 +10,12 @@ from starlette.responses import Response
 from tritoncore import logs
 from tritoncore.config.json_form import config_to_dict
 from tritoncore.errors import invalid
+from tritoncore.shared_memory.registry import Kind
+from tritoncore_frontends.common.parameters import switch, whole_number
 from tritoncore_frontends.http.context import Context
 from tritoncore_frontends.http.decoding import member
 from tritoncore_frontends.http.json_text import read_object
 from tritoncore_frontends.http.routing import Endpoint
-from tritoncore_frontends.parameters import switch, whole_number
-from tritoncore_frontends.shared_memory import Kind
 
 if TYPE_CHECKING:
     from tritoncore.scheduling import ServedModel
@@ -75,7 +75,7 @@ class Control:
         return _health(self._engine.is_model_ready(name, version), f"model '{name}' is not ready")
 
     async def server_metadata(self, _: Request) -> Response:
-        return _json(self._engine.metadata())
+        return _json(self._engine.control.server_metadata())
 
     async def model_metadata(self, request: Request) -> Response:
         name, version = _model_name(request)

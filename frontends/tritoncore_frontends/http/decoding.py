@@ -15,12 +15,12 @@ import orjson
 from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest
 from tritoncore.tensors import Array, DType, dtype_of, element_count, from_raw, view_raw
+from tritoncore_frontends.common.limits import Limits
+from tritoncore_frontends.common.parameters import apply_parameters, brief, switch
 from tritoncore_frontends.http.encoding import AS_BINARY, AS_JSON, OutputForm
 from tritoncore_frontends.http.exchange import Buffer
 from tritoncore_frontends.http.json_tensors import read_values
 from tritoncore_frontends.http.json_text import read_object
-from tritoncore_frontends.limits import Limits
-from tritoncore_frontends.parameters import apply_parameters, brief, switch
 
 _KINDS: dict[type, str] = {list: "an array", dict: "an object", str: "a string"}
 _MAX_LAYOUTS = 256

@@ -11,12 +11,12 @@ from typing import Any
 
 import orjson
 
+from tritoncore.api import Span
 from tritoncore.messages import InferResponse
 from tritoncore.tensors import DATATYPES, Array, DType, on_host, to_raw
-from tritoncore_frontends.classification import classify
+from tritoncore_frontends.common.classification import classify
 from tritoncore_frontends.http.exchange import JSON_TYPE, Buffer, response_head
 from tritoncore_frontends.http.json_tensors import write_values
-from tritoncore_frontends.shared_memory import Span
 
 _BINARY_HEADERS = (
     b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"

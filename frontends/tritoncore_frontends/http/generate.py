@@ -11,12 +11,12 @@ import orjson
 from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest, InferResponse
 from tritoncore.tensors import on_host
+from tritoncore_frontends.common.parameters import apply_parameters
 from tritoncore_frontends.http.context import Context, is_large_as_json
 from tritoncore_frontends.http.decoding import member
 from tritoncore_frontends.http.exchange import JSON_TYPE, Exchange, error_body
 from tritoncore_frontends.http.json_tensors import flatten, read_tensor, write_values
 from tritoncore_frontends.http.json_text import read_object
-from tritoncore_frontends.parameters import apply_parameters
 
 _EVENT_HEADERS = (
     b"Content-Type: text/event-stream; charset=utf-8\r\n"

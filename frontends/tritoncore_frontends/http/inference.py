@@ -6,10 +6,12 @@ What would hold up the loop takes the same steps in a task, with the slow ones s
 from contextlib import suppress
 from typing import Any
 
+from tritoncore.api import Span
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, InferResponse
 from tritoncore.tensors import on_host, to_raw
-from tritoncore_frontends.classification import class_count
+from tritoncore_frontends.common.classification import class_count
+from tritoncore_frontends.common.delivery import place_of
 from tritoncore_frontends.http.context import (
     LARGE_COPY_BYTES,
     LARGE_JSON_BYTES,
@@ -35,7 +37,6 @@ from tritoncore_frontends.http.encoding import (
 from tritoncore_frontends.http.exchange import Exchange
 from tritoncore_frontends.http.routine import Routine, is_routine
 from tritoncore_frontends.http.upload import JSON_LENGTH
-from tritoncore_frontends.shared_memory import Span
 
 # So few numbers are quick to encode in any form, even in as many outputs as a request may list.
 _FEW_VALUES = 64
@@ -65,7 +66,8 @@ def infer(context: Context, exchange: Exchange) -> None:
         attach_binary(request, layout, body[json_size:])
         for name, datatype, shape, parameters in layout.shared_inputs:
             span = _input_span(context, name, parameters)
-            request.inputs[name] = context.shared_memory.read(request, span, name, datatype, shape)
+            request.inputs[name] = span.read(name, datatype, shape)
+            request.nbytes += span.byte_size
         reply = _Reply(context, exchange, request, layout)
     except ServingError:
         context.count_refusal(exchange)
@@ -117,9 +119,9 @@ def _is_slow_to_fill(context: Context, layout: Layout, body_size: int) -> bool:
 
 
 def _input_span(context: Context, name: str, parameters: dict[str, Any]) -> Span:
-    span = context.shared_memory.span(name, parameters)
-    assert span is not None
-    return span
+    place = place_of(name, parameters)
+    assert place is not None
+    return context.shared_memory.span(name, *place)
 
 
 class _Reply:
@@ -156,7 +158,8 @@ class _Reply:
         self._forms = dict(self._forms)
         for name, parameters in self._layout.special_outputs.items():
             classes = class_count(name, parameters)
-            span = self._context.shared_memory.span(name, parameters)
+            place = place_of(name, parameters)
+            span = place and self._context.shared_memory.span(name, *place)
             self._forms[name] = OutputForm(self._forms[name].binary, span, classes)
             self._unlabelled |= classes > 0
             self._uses_gpu |= span is not None and span.on_device

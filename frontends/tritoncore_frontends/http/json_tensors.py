@@ -11,7 +11,7 @@ import orjson
 
 from tritoncore.errors import ServingError, invalid
 from tritoncore.tensors import DTYPES, Array, dtype_of, element_count
-from tritoncore_frontends.parameters import brief
+from tritoncore_frontends.common.parameters import brief
 
 # Up to this many floats, a list is quicker to make than a wider array.
 _FEW = 64

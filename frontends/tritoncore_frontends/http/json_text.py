@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from tritoncore.errors import invalid
-from tritoncore_frontends.parameters import brief
+from tritoncore_frontends.common.parameters import brief
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = np.zeros(256, np.int8)

@@ -2,10 +2,10 @@
 
 import argparse
 
-from tritoncore.cli.flags import add_switch, integer, number
-from tritoncore_frontends.access import add_restriction_flags
-from tritoncore_frontends.limits import add_limit_flags
-from tritoncore_frontends.parameters import header_pattern
+from tritoncore.flags import add_switch, integer, number
+from tritoncore_frontends.common.access import add_restriction_flags
+from tritoncore_frontends.common.limits import add_limit_flags
+from tritoncore_frontends.common.parameters import header_pattern
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,8 +75,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--http-server-key", "PATH", "The server's private key, in PEM form.")
     add("--http-root-cert", "PATH", "The authorities that sign clients' certificates, in PEM form.")
 
-    shared = parser.add_argument_group("HTTP and gRPC")
-    add_switch(
-        shared, "--allow-client-shm", False, "Let clients register system and CUDA shared memory."
-    )
-    add_limit_flags(shared)
+    add_limit_flags(parser.add_argument_group("HTTP and gRPC"))

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route, compile_path
 
 from tritoncore.errors import Code, ServingError, as_serving_error, invalid
-from tritoncore_frontends.access import Access
+from tritoncore_frontends.common.access import Access
 from tritoncore_frontends.http.exchange import Exchange, HttpError, error_body, status_of
 
 _CACHED_TARGETS = 4096

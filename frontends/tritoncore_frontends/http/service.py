@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tritoncore_frontends.access import warn_of_open_uploads
+from tritoncore_frontends.common.access import warn_of_open_uploads
 from tritoncore_frontends.http.context import Context
 from tritoncore_frontends.http.control import MODEL_PATHS, Control
 from tritoncore_frontends.http.generate import generate, generate_stream

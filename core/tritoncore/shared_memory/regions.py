@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tritoncore.devices.tensor import CudaTensor
 from tritoncore.errors import ServingError, invalid
 from tritoncore.tensors import DTYPES, Tensor, dtype_of, element_count, from_raw, on_host, to_raw
 
@@ -91,8 +92,6 @@ class CudaRegion:
     """A client's GPU allocation, opened through its CUDA IPC handle. Opening it blocks."""
 
     def __init__(self, name: str, handle: bytes, device_id: int, byte_size: int) -> None:
-        from tritoncore.backend.cuda import CudaTensor
-
         self.name = name
         self.device_id = device_id
         self.byte_size = byte_size
@@ -127,8 +126,6 @@ class CudaRegion:
         return self._memory.view(offset, tuple(shape), dtype)
 
     def write(self, tensor: Tensor, offset: int) -> None:
-        from tritoncore.backend.cuda import CudaTensor
-
         if not isinstance(tensor, CudaTensor):
             tensor = np.frombuffer(to_raw(on_host(tensor)), np.uint8)
         self._memory.view(offset, tensor.shape, tensor.dtype).write(tensor)

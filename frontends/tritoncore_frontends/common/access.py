@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tritoncore.cli.flags import Group
 from tritoncore.errors import Code, ServingError, invalid
+from tritoncore.flags import Group
 from tritoncore.settings import Settings
 
 logger = logging.getLogger("tritoncore.frontends")

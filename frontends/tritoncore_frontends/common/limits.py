@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sized
 from dataclasses import dataclass
 
-from tritoncore.cli.flags import Group, integer
 from tritoncore.errors import invalid
+from tritoncore.flags import Group, integer
 from tritoncore.tensors import MAX_RANK
 
 

@@ -1,29 +1,22 @@
 """The shared memory extension: regions that clients register, and tensors placed in them.
 
-Every frontend of an engine uses the one `SharedMemory`, on the server's loop.
+A server has one `SharedMemory`, which is for its loop only.
 """
 
-import argparse
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
-from weakref import WeakKeyDictionary, proxy
+from typing import Any, Literal, TypeAlias
 
 from tritoncore.errors import Code, ServingError, invalid
-from tritoncore.messages import InferRequest
+from tritoncore.messages import Parameters
+from tritoncore.shared_memory.regions import CudaRegion, SystemRegion
 from tritoncore.tensors import Tensor, size_in_bytes
-from tritoncore_frontends.parameters import brief, whole_number
-from tritoncore_frontends.regions import CudaRegion, SystemRegion
-
-if TYPE_CHECKING:
-    from tritoncore.engine import Engine
 
 Kind: TypeAlias = Literal["system", "cuda"]
 Region: TypeAlias = SystemRegion | CudaRegion
 
 _KINDS: dict[Kind, type[Region]] = {"system": SystemRegion, "cuda": CudaRegion}
-_registries: "WeakKeyDictionary[Engine, SharedMemory]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +34,7 @@ class Span:
     def read(self, name: str, datatype: str, shape: Sequence[int]) -> Tensor:
         return self.region.read(name, datatype, shape, self.offset, self.byte_size)
 
-    def write(self, name: str, tensor: Tensor) -> dict[str, str | int]:
+    def write(self, name: str, tensor: Tensor) -> Parameters:
         """Stores the output `name`. Returns the parameters that describe it in the response."""
         size = size_in_bytes(tensor)
         if size > self.byte_size:
@@ -54,16 +47,9 @@ class Span:
 
 
 class SharedMemory:
-    def __init__(self, engine: "Engine", enabled: bool) -> None:
-        self._engine: Engine = proxy(engine)
+    def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self._regions: dict[str, Region] = {}
-
-    @staticmethod
-    def of(engine: "Engine", options: argparse.Namespace) -> "SharedMemory":
-        if engine not in _registries:
-            _registries[engine] = SharedMemory(engine, options.allow_client_shm)
-        return _registries[engine]
 
     def register_system(self, name: str, key: str, offset: int, byte_size: int) -> None:
         self._check_new(name)
@@ -88,38 +74,21 @@ class SharedMemory:
             raise ServingError(f"no {kind} shared memory region is named '{name}'", Code.NOT_FOUND)
         return [region.status() for region in regions]
 
-    def span(self, name: str, parameters: Mapping[str, Any]) -> Span | None:
-        """Where the parameters of the tensor `name` place it, if in shared memory."""
-        if "shared_memory_region" not in parameters:
-            if "shared_memory_byte_size" in parameters or "shared_memory_offset" in parameters:
-                raise invalid(f"tensor '{name}' lacks the parameter 'shared_memory_region'")
-            return None
+    def span(self, name: str, region_name: str, offset: int, size: int) -> Span:
+        """The place of the tensor `name`."""
         self._check_enabled()
-        region_name = parameters["shared_memory_region"]
-        region = self._regions.get(region_name) if isinstance(region_name, str) else None
+        region = self._regions.get(region_name)
         if region is None:
             raise invalid(
-                f"tensor '{name}' names the shared memory region {brief(region_name)}, "
+                f"tensor '{name}' names the shared memory region {region_name[:60]!r}, "
                 "which is not registered"
             )
-        offset = whole_number("shared_memory_offset", parameters.get("shared_memory_offset", 0))
-        size = whole_number("shared_memory_byte_size", parameters.get("shared_memory_byte_size"))
         if offset + size > region.byte_size:
             raise invalid(
                 f"tensor '{name}' ends at byte {offset + size} of shared memory region "
                 f"'{region.name}', which has {region.byte_size}"
             )
         return Span(region, offset, size)
-
-    def read(
-        self, request: InferRequest, span: Span, name: str, datatype: str, shape: Sequence[int]
-    ) -> Tensor:
-        """The input `name`. Its size is added to `request.nbytes`, so set that first."""
-        request.nbytes += span.byte_size
-        # The engine would refuse the request too, but only after the copy had been made.
-        self._engine.hold_bytes(request.nbytes)
-        self._engine.release_bytes(request.nbytes)
-        return span.read(name, datatype, shape)
 
     def _select(self, kind: Kind, name: str) -> list[Region]:
         return [

@@ -8,7 +8,7 @@ import numpy as np
 
 from tritoncore.errors import invalid
 from tritoncore.tensors import Array
-from tritoncore_frontends.parameters import brief
+from tritoncore_frontends.common.parameters import brief
 
 
 def class_count(name: str, parameters: Mapping[str, Any]) -> int:

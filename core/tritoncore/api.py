@@ -1,0 +1,153 @@
+"""The public API for frontends and for plugins that add routes: all that they see of the server.
+
+Unless a member says otherwise, use it on the server's loop only. Failures raise `ServingError`.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from tritoncore.config import ModelConfig, config_to_dict
+from tritoncore.errors import Code, ServingError
+from tritoncore.messages import Call, InferRequest, InferResponse, OnResponse, Window
+from tritoncore.settings import Settings
+from tritoncore.shared_memory.registry import SharedMemory, Span
+
+__all__ = [
+    "AsgiApp",
+    "Call",
+    "Code",
+    "Control",
+    "InferRequest",
+    "InferResponse",
+    "ModelView",
+    "Route",
+    "ServerApi",
+    "ServingError",
+    "SharedMemory",
+    "Span",
+    "Window",
+    "config_to_dict",
+]
+
+AsgiApp: TypeAlias = Callable[[Any, Any, Any], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """An ASGI app on the HTTP port.
+
+    An entry point in the group `tritoncore.routes` names a function that is given the `ServerApi`
+    and returns routes.
+    """
+
+    path: str
+    """As in Starlette: `/pets/{name}`, or `/pets/{rest:path}` for everything below."""
+    app: AsgiApp
+    methods: Collection[str] = ("GET",)
+    api: str = "inference"
+    """The name by which `--http-restricted-api` guards it: one of the server's, or a new one."""
+
+
+class ModelView(Protocol):
+    """One loaded version of a model. It may be read after the model has been unloaded."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def config(self) -> ModelConfig:
+        """Complete, and not to be changed."""
+
+    @property
+    def labels(self) -> Mapping[str, Sequence[str]]:
+        """The names of each output's classes."""
+
+    def metadata(self) -> dict[str, Any]:
+        """Its name, platform, inputs and outputs, in KServe's form."""
+
+
+class Control(Protocol):
+    """Triton's management APIs. Results have the form that the HTTP routes give as JSON."""
+
+    def server_metadata(self) -> dict[str, Any]: ...
+
+    def model_metadata(self, name: str, version: str = "") -> dict[str, Any]: ...
+
+    def statistics(self, name: str = "", version: str = "") -> list[dict[str, Any]]:
+        """Without a name, of every model; without a version, of every version."""
+
+    async def index(self, ready_only: bool = False) -> list[dict[str, str]]: ...
+
+    async def load_model(
+        self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
+    ) -> None:
+        """`config` is JSON, and `files` maps paths in the model's folder to their content."""
+
+    async def unload_model(self, name: str, unload_dependents: bool = False) -> None: ...
+
+    def trace_settings(self, model_name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Makes any changes, and returns the model's settings; without a name, the server's."""
+
+    def log_settings(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Makes any changes, and returns the settings."""
+
+    def metrics_page(self) -> bytes:
+        """In Prometheus's text format. It is slow with many models, and any thread may call it."""
+
+
+class ServerApi(Protocol):
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def control(self) -> Control: ...
+
+    @property
+    def shared_memory(self) -> SharedMemory: ...
+
+    @property
+    def live(self) -> bool: ...
+
+    @property
+    def ready(self) -> bool: ...
+
+    def is_model_ready(self, name: str, version: str = "") -> bool: ...
+
+    def model(self, name: str, version: str = "") -> ModelView:
+        """The given version, or the highest that is loaded."""
+
+    async def require_model(self, name: str, version: str = "") -> ModelView:
+        """Like `model`, but under `--load-on-demand` it loads one that is not there."""
+
+    def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
+        """A request's responses, from a model of any kind. An error among them is raised.
+
+        The model is held back while they go unread. Closing the generator cancels the rest.
+        """
+
+    def submit(
+        self, request: InferRequest, on_response: OnResponse, *, window: Window | None = None
+    ) -> Call:
+        """Starts a request without a task. `on_response` is called later, on the loop.
+
+        A decoupled model needs a `window`.
+        """
+
+    def count_refusal(self, model_name: str, model_version: str = "") -> None:
+        """Counts a request that failed before it could be submitted."""
+
+    def request_memory(self, model_name: str, model_version: str, size: int) -> memoryview:
+        """Room for a large request that is about to be read, where its model's backend wants it."""
+
+    def hold_bytes(self, count: int) -> None:
+        """Counts a buffer toward `--max-held-bytes`. Raises if the server holds too much."""
+
+    def release_bytes(self, count: int) -> None: ...

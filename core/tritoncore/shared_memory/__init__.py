@@ -1,0 +1,1 @@
+"""Memory that clients register, so that their tensors need not cross a socket."""

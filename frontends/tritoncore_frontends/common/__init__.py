@@ -1,0 +1,1 @@
+"""What every protocol shares: access, limits, parameters, delivery, TLS and compression."""

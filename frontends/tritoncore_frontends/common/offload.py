@@ -1,0 +1,113 @@
+"""The one rule for large work: the same function runs off the loop once its cost passes a limit.
+
+A cost is in bytes of text, such as JSON or strings, to be read or written. Handlers are coroutines
+that `start` runs at once, so one that meets nothing large never needs a task.
+"""
+
+import asyncio
+import signal
+import types
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, TypeVarTuple
+
+import anyio
+import anyio.to_process
+
+from tritoncore.errors import Code, ServingError
+from tritoncore.tensors import Array, size_in_bytes
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+LARGE = 256 << 10
+"""A few milliseconds of work, which is as much as the loop does at a stretch."""
+BLOCKING = LARGE + 1
+"""The cost of whatever waits for a GPU."""
+VALUE_COST = 8
+"""Of one element that is handled by itself."""
+
+
+def copy_cost(size: int) -> int:
+    return size >> 4
+
+
+def strings_cost(strings: Array) -> int:
+    cost = strings.size * VALUE_COST
+    # Adding up the lengths is itself slow when there are many.
+    return cost if cost > LARGE else cost + (size_in_bytes(strings) >> 3)
+
+
+class Offload:
+    """Runs at most `width` large jobs of each kind at once."""
+
+    def __init__(self, width: int) -> None:
+        self._threads = ThreadPoolExecutor(width, "offload")
+        self._processes = anyio.CapacityLimiter(width)
+
+    async def run(
+        self, cost: int, function: Callable[[*Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """For work that lets go of the GIL, which a thread can do."""
+        if cost <= LARGE:
+            return function(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+    async def convert(
+        self, cost: int, function: Callable[[*Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """For JSON, whose codec keeps the GIL and so needs a process. Cancelling ends that."""
+        if cost <= LARGE:
+            return function(*arguments)
+        await asyncio.sleep(0)  # anyio needs the task that this asks `start` for.
+        try:
+            return await anyio.to_process.run_sync(
+                _in_child, function, *arguments, cancellable=True, limiter=self._processes
+            )
+        except anyio.BrokenWorkerProcess:
+            raise ServingError(
+                "the process that converts large JSON ended, perhaps for lack of memory; "
+                "binary tensor data needs far less",
+                Code.UNAVAILABLE,
+            ) from None
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _in_child(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    # These are meant for the server, which lets requests finish. The child ends with its pipe.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    return function(*arguments)
+
+
+def start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
+    """Runs `work` now, and makes a task only if it has to wait, like Python 3.12's eager tasks.
+
+    Until its first wait it has no task, so it cannot use `asyncio.timeout` or the like.
+    """
+    try:
+        awaited = work.send(None)
+    except StopIteration:
+        return None
+    return asyncio.create_task(_finish(work, awaited))
+
+
+async def _finish(work: Coroutine[Any, Any, None], awaited: object) -> None:
+    await _resume(work, awaited)
+
+
+@types.coroutine
+def _resume(work: Coroutine[Any, Any, None], awaited: object) -> Generator[object, None, None]:
+    """Passes what `work` waits for to the task, and the task's cancellation to `work`."""
+    try:
+        while True:
+            try:
+                yield awaited
+            except BaseException as error:
+                awaited = work.throw(error)
+            else:
+                awaited = work.send(None)
+    except StopIteration:
+        return
