@@ -85,12 +85,3 @@ def test_failed_load_ends_with_its_reason_on_stderr_and_in_the_log_file(launch, 
     assert server.log().startswith("tritoncore serve: ")
     assert "no weights" in server.log()
     assert "no weights" in log.read_text()
-
-
-def test_serves_without_uvloop(launch, tmp_path):
-    (tmp_path / "uvloop.py").write_text("raise ImportError")
-    server = launch(repository(tmp_path / "models", ""), env={"PYTHONPATH": str(tmp_path)})
-    answer = server.request("POST", "/v2/models/echo/infer", json=BODY).json()
-    assert answer["outputs"][0]["data"] == [7]
-    server.process.terminate()
-    assert server.process.wait(TIMEOUT) == 0

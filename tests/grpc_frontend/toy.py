@@ -11,9 +11,9 @@ import h2.config
 import h2.connection
 import h2.events
 from hyperframe.frame import Frame
+from uvloop import new_event_loop
 
 from tests.support.waiting import TIMEOUT
-from tritoncore.cli.process import new_event_loop
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore_frontends.grpc import add_arguments
 from tritoncore_frontends.grpc.calls import Scattered, Streaming, Unary

@@ -300,7 +300,6 @@ def test_the_portable_fallbacks_carry_tensors_replace_a_worker_and_end_it(launch
         return client.infer("m", [given], **options).as_numpy("Y")
 
     (tmp_path / "sitecustomize.py").write_text(WITHOUT_LINUX)
-    (tmp_path / "uvloop.py").write_text("raise ImportError")
     files = model_files(execute)
     folder = write_model(tmp_path / "models", "m", 'backend: "python"', *SIGNATURE, files=files)
     server = launch(tmp_path / "models", env={"PYTHONPATH": str(tmp_path)})

@@ -76,6 +76,10 @@ def _value(group: Group, flag: str, type: Any, metavar: str, help: str) -> None:
     group.add_argument(flag, type=type, default=_default(flag), metavar=metavar, help=help)
 
 
+def _seconds(group: Group, flag: str, help: str) -> None:
+    _value(group, flag, number, "SECS", help)
+
+
 def _choice(group: Group, flag: str, choices: tuple[str, ...], help: str) -> None:
     group.add_argument(flag, type=str.lower, choices=choices, default=_default(flag), help=help)
 
@@ -91,7 +95,7 @@ def _add_repository(group: Group) -> None:
         group,
         "--model-repository",
         "PATH",
-        "A folder of models, or an s3://, gs:// or as:// address. Required.",
+        "A folder of models, or an address: s3://, gs://, as:// or a plugin's. Required.",
         "--model-store",
     )
     _choice(
@@ -101,7 +105,7 @@ def _add_repository(group: Group) -> None:
         "Load every model once, follow changes to the repository, or load on request.",
     )
     _repeated(group, "--load-model", "NAME", "In explicit mode, load this at start-up; * is all.")
-    _value(group, "--repository-poll-secs", number, "SECS", "In poll mode, how often to look.")
+    _seconds(group, "--repository-poll-secs", "In poll mode, how often to look.")
     _switch(group, "--exit-on-error", "Exit if a model fails to load at start-up.")
     _switch(group, "--strict-readiness", "Report ready only while every model is.")
     _switch(group, "--disable-auto-complete-config", "Require complete config files.")
@@ -115,11 +119,9 @@ def _add_repository(group: Group) -> None:
     _switch(group, "--model-namespacing", "Let models in different repositories share a name.")
     _value(group, "--model-load-thread-count", integer(1), "N", "How many models load at once.")
     _value(group, "--model-load-retry-count", integer(), "N", "How often to retry a failed load.")
-    _value(
+    _seconds(
         group,
         "--model-drain-timeout-secs",
-        number,
-        "SECS",
         "How long a replaced or unloaded model may take to finish its requests and sequences.",
     )
     _switch(
@@ -128,36 +130,26 @@ def _add_repository(group: Group) -> None:
         "In explicit mode, let a load request carry model files, which can run code.",
     )
     _switch(group, "--load-on-demand", "In explicit mode, load a model at its first request.")
-    _value(
+    _seconds(
         group,
         "--unload-idle-secs",
-        number,
-        "SECS",
         "Unload a model that has had no work for this long; 0 never does.",
     )
 
 
 def _add_server(group: Group) -> None:
     _value(group, "--id", str, "NAME", "The name in the server's metadata.")
-    _value(
-        group,
-        "--exit-timeout-secs",
-        number,
-        "SECS",
-        "The longest a shutdown may take, the exit delay included.",
+    _seconds(
+        group, "--exit-timeout-secs", "The longest a shutdown may take, the exit delay included."
     )
-    _value(
+    _seconds(
         group,
         "--exit-delay-secs",
-        number,
-        "SECS",
         "After SIGTERM, report not ready and keep serving for this long.",
     )
-    _value(
+    _seconds(
         group,
         "--execute-timeout-secs",
-        number,
-        "SECS",
         "Fail a batch that runs for longer than this; 0 is no limit.",
     )
 
@@ -189,11 +181,9 @@ def _add_scheduling(group: Group) -> None:
     ]:
         help = f"How many {what} of one stream may be unread before its model waits."
         group.add_argument(flag, type=integer(1), default=default, metavar=metavar, help=help)
-    _value(
+    _seconds(
         group,
         "--stalled-reader-timeout-secs",
-        number,
-        "SECS",
         "Cancel a stream whose window has been full for this long; 0 never does.",
     )
     _value(

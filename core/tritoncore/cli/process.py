@@ -6,6 +6,7 @@ import ctypes
 import gc
 import logging
 import os
+import resource
 import signal
 import sys
 import threading
@@ -80,19 +81,9 @@ class Shutdown:
         os._exit(self._status)
 
 
-def new_event_loop() -> asyncio.AbstractEventLoop:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
-
-
 def raise_open_file_limit() -> None:
     """The usual soft limit of 1,024 is fewer connections than a busy server has."""
-    with suppress(ImportError, ValueError, OSError):
-        import resource
-
+    with suppress(ValueError, OSError):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
         if 0 <= soft < wanted:
@@ -109,7 +100,7 @@ def keep_freed_buffers() -> None:
             mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
-def settle_garbage_collector() -> None:
+def freeze_existing_objects() -> None:
     """Spares later collections everything that exists now. Such cycles are never freed."""
     gc.collect(1)
     gc.freeze()

@@ -10,6 +10,8 @@ from functools import cache
 from importlib import metadata
 from typing import NoReturn, Protocol
 
+import uvloop
+
 from tritoncore import logs
 from tritoncore.cli import process
 from tritoncore.cli.core_flags import add_core_flags, add_legacy_flags
@@ -59,7 +61,7 @@ def run(options: argparse.Namespace) -> NoReturn:
         logger.warning("%s", warning)
     process.raise_open_file_limit()
     process.keep_freed_buffers()
-    loop = process.new_event_loop()
+    loop = uvloop.new_event_loop()
     shutdown = process.Shutdown(loop, settings.exit_timeout_secs)
     try:
         loop.run_until_complete(_serve(settings, options, shutdown))
@@ -91,7 +93,7 @@ async def _serve(
                 addresses[name] = address
         if not addresses.keys() - {"metrics"}:
             raise invalid("nothing could be served: --allow-http and --allow-grpc are both false")
-        process.settle_garbage_collector()
+        process.freeze_existing_objects()
 
         starting = asyncio.create_task(_start(engine, addresses))
         signalled = asyncio.create_task(shutdown.requested.wait())
@@ -114,7 +116,7 @@ async def _start(engine: Engine, addresses: Mapping[str, str]) -> None:
     settings = engine.settings
     # A model that may be unloaded has to stay within the collector's reach.
     if settings.model_control_mode == "none" and not settings.unload_idle_secs:
-        process.settle_garbage_collector()
+        process.freeze_existing_objects()
     models = [
         (entry["name"], entry.get("version", ""), f"{entry['state']} {entry.get('reason', '')}")
         for entry in await engine.repository.index()
