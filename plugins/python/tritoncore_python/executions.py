@@ -8,13 +8,13 @@ from typing import Any
 
 from tritoncore.backend import Batch, Request, ServingError
 from tritoncore_python.link import Link, unpack_error
-from tritoncore_python.streams import Response, Stream
+from tritoncore_python.relay import Response, ResponseRelay
 from tritoncore_worker import wire
 from tritoncore_worker.wire import Message
 
 
 class Execution:
-    __slots__ = ("awaited", "batch", "first_key", "frame", "free", "results", "streams", "timer")
+    __slots__ = ("awaited", "batch", "first_key", "frame", "free", "relays", "results", "timer")
 
     def __init__(self, batch: Batch, first_key: int, free: asyncio.Future[bool]) -> None:
         self.batch = batch
@@ -23,7 +23,7 @@ class Execution:
         """Done when the worker can take another batch. False if it died before reading this one."""
         self.frame = 0
         self.results: Sequence[Any] = ()
-        self.streams: Sequence[Stream] = ()
+        self.relays: Sequence[ResponseRelay] = ()
         self.timer: asyncio.TimerHandle | None = None
         self.awaited = 0
         """Requests of an ordinary model that a response sender has still to answer."""
@@ -47,8 +47,8 @@ class Executions:
         self._timeout_secs = timeout_secs
         self._on_timeout = on_timeout
         self._next_key = 1
-        self._streams: dict[int, Stream] = {}
-        self._rescheduled: dict[int, Stream] = {}  # By the `id` of the request.
+        self._relays: dict[int, ResponseRelay] = {}
+        self._rescheduled: dict[int, ResponseRelay] = {}  # By the `id` of the request.
         link.handlers[wire.EXECUTED] = self._executed
         link.handlers[wire.YIELDED] = self._yielded
         link.handlers[wire.RESPONSE] = self._response
@@ -60,8 +60,8 @@ class Executions:
         decoupled = batch[0].window is not None
         keys: Sequence[int] = range(number, self._next_key)
         if decoupled:
-            execution.streams = [self._stream(*pair) for pair in zip(keys, batch, strict=True)]
-            keys = [stream.key for stream in execution.streams]
+            execution.relays = [self._relay_for(*pair) for pair in zip(keys, batch, strict=True)]
+            keys = [relay.key for relay in execution.relays]
         pack = self._link.pack
         packed = [
             (
@@ -69,9 +69,9 @@ class Executions:
                 request.id,
                 pack(request.inputs),
                 tuple(request.outputs),
+                request.parameters or None,
                 _rare_fields(request, self.uses_gpu)
                 if decoupled
-                or request.parameters
                 or request.sequence_id
                 or request.sequence_start
                 or request.sequence_end
@@ -87,9 +87,9 @@ class Executions:
         batch.compute_start_ns = monotonic_ns()
         self.running[number] = execution
         if decoupled:
-            for stream in execution.streams:
-                self._streams[stream.key] = stream
-                stream.request.on_cancel(partial(self._cancel_stream, stream))
+            for relay in execution.relays:
+                self._relays[relay.key] = relay
+                relay.request.on_cancel(partial(self._cancel_relay, relay))
         else:
             on_cancel = partial(self._cancel, number)
             for request in batch:
@@ -98,10 +98,10 @@ class Executions:
             self._watch(execution)
         return execution
 
-    def _stream(self, key: int, request: Request) -> Stream:
+    def _relay_for(self, key: int, request: Request) -> ResponseRelay:
         assert request.window is not None
-        stream = self._rescheduled.pop(id(request), None)
-        return stream or Stream(key, request, request.window, self._link)
+        relay = self._rescheduled.pop(id(request), None)
+        return relay or ResponseRelay(key, request, request.window, self._link)
 
     def _cancel(self, number: int) -> None:
         if execution := self.running.get(number):
@@ -109,16 +109,16 @@ class Executions:
                 if request.cancelled:
                     self._link.post((wire.CANCEL, key))
 
-    def _cancel_stream(self, stream: Stream) -> None:
-        self._rescheduled.pop(id(stream.request), None)
-        stream.cancel()
+    def _cancel_relay(self, relay: ResponseRelay) -> None:
+        self._rescheduled.pop(id(relay.request), None)
+        relay.cancel()
 
     def _watch(self, execution: Execution) -> None:
         execution.timer = self._loop.call_later(self._timeout_secs, self._check, execution)
 
     def _check(self, execution: Execution) -> None:
         # Waiting for a slow reader is not being stuck.
-        if any([stream.has_waited_for_reader() for stream in execution.streams]):  # noqa: C419
+        if any([relay.has_waited_for_reader() for relay in execution.relays]):  # noqa: C419
             self._watch(execution)
         else:
             self._on_timeout()
@@ -131,7 +131,7 @@ class Executions:
         execution.batch.compute_end_ns = monotonic_ns()
         execution.results = results
         self.completed += 1
-        if not execution.streams:
+        if not execution.relays:
             execution.awaited += results.count(None)
         if not execution.awaited:
             self._finish(execution)
@@ -152,46 +152,46 @@ class Executions:
                 else:
                     request.fail(unpack_error(error))
             elif result == wire.RESCHEDULE:
-                self._reschedule(request, execution.streams[index] if execution.streams else None)
+                self._reschedule(request, execution.relays[index] if execution.relays else None)
 
-    def _reschedule(self, request: Request, stream: Stream | None) -> None:
-        if stream and (stream.ended or request.cancelled):
-            stream.cancel()
-            self._close(stream, Response({}, None, None, True, 0))
+    def _reschedule(self, request: Request, relay: ResponseRelay | None) -> None:
+        if relay and (relay.ended or request.cancelled):
+            relay.cancel()
+            self._close(relay, Response({}, None, None, True, 0))
             return
         try:
             request.reschedule()
         except ServingError as error:
-            if stream:
-                stream.cancel()
-                self._close(stream, Response({}, None, error, True, 0))
+            if relay:
+                relay.cancel()
+                self._close(relay, Response({}, None, error, True, 0))
             else:
                 request.fail(error)
         else:
-            if stream:
-                self._rescheduled[id(request)] = stream
+            if relay:
+                self._rescheduled[id(request)] = relay
 
     def _response(self, key: int, result: Message | None, final: bool, nbytes: int) -> None:
         tensors, parameters, error = result or ([], None, None)
         response = Response(
             self._link.unpack(tensors), parameters, error and unpack_error(error), final, nbytes
         )
-        if stream := self._streams.get(key):
+        if relay := self._relays.get(key):
             if final:
-                self._close(stream, response)
+                self._close(relay, response)
             else:
-                stream.add(response)
+                relay.add(response)
             return
         for execution in self.running.values():
-            if not execution.streams and 0 <= key - execution.first_key < len(execution.batch):
+            if not execution.relays and 0 <= key - execution.first_key < len(execution.batch):
                 self._answer(execution, execution.batch[key - execution.first_key], response)
                 return
 
-    def _close(self, stream: Stream, last: Response) -> None:
-        if self._streams.pop(stream.key, None) and not stream.ended:
-            if self._rescheduled.pop(id(stream.request), None):
-                stream.cancel()  # The worker is keeping its sender for the next execution.
-            stream.add(last)
+    def _close(self, relay: ResponseRelay, last: Response) -> None:
+        if self._relays.pop(relay.key, None) and not relay.ended:
+            if self._rescheduled.pop(id(relay.request), None):
+                relay.cancel()  # The worker is keeping its sender for the next execution.
+            relay.add(last)
 
     def _answer(self, execution: Execution, request: Request, response: Response) -> None:
         if response.error:
@@ -207,29 +207,29 @@ class Executions:
 
         A model's own thread does not say whom it works for, so it gets all that the worker holds.
         """
-        if streams := [self._streams[key].request for key in keys if key in self._streams]:
-            return streams
+        if relays := [self._relays[key].request for key in keys if key in self._relays]:
+            return relays
         if execution := self.running.get(number):
-            return () if execution.streams else execution.batch
+            return () if execution.relays else execution.batch
         if number:
             return ()
-        batches = [each.batch for each in self.running.values() if not each.streams]
+        batches = [each.batch for each in self.running.values() if not each.relays]
         return [
             *(request for batch in batches for request in batch),
-            *(stream.request for stream in self._streams.values()),
+            *(relay.request for relay in self._relays.values()),
         ]
 
     def fail_all(self, error: ServingError) -> None:
         for execution in list(self.running.values()):
             if execution.frame >= self._link.first_unread_frame:
                 self._take_back(execution)
-        for stream in list(self._streams.values()):
-            self._close(stream, Response({}, None, error, True, 0))
+        for relay in list(self._relays.values()):
+            self._close(relay, Response({}, None, error, True, 0))
         while self.running:
             execution = self.running.popitem()[1]
             if execution.timer:
                 execution.timer.cancel()
-            if not execution.streams:
+            if not execution.relays:
                 for request in execution.batch:
                     request.fail(error)
             _release(execution)
@@ -239,8 +239,8 @@ class Executions:
         if execution.free.done() or any(request.sequence_id for request in execution.batch):
             return
         del self.running[execution.first_key]
-        for stream in execution.streams:
-            self._streams.pop(stream.key, None)
+        for relay in execution.relays:
+            self._relays.pop(relay.key, None)
         if execution.timer:
             execution.timer.cancel()
         execution.free.set_result(False)
@@ -255,7 +255,6 @@ def _rare_fields(request: Request, uses_gpu: bool) -> Message:
     window = request.window
     return (
         window and (window.count, window.nbytes),
-        request.parameters,
         request.sequence_id,
         request.sequence_start | request.sequence_end << 1,
         request.timeout_us,

@@ -11,7 +11,7 @@ from tritoncore_worker import wire
 
 _FIRST_DELAY_SECS = 0.25
 _LONGEST_DELAY_SECS = 8.0
-_SETTLED_SECS = 30.0
+_STABLE_SECS = 30.0
 """A worker that has lived this long, or has finished a batch, is not in a crash loop."""
 
 
@@ -29,15 +29,14 @@ class PythonInstance:
                 context.device_id if context.device_id is not None else -1
             )
         self._worker: Worker | None = None
-        self._keeper: asyncio.Task[None] | None = None
-        self._settled = asyncio.Event()
-        """Clear while a worker is being replaced."""
+        self._restarter: asyncio.Task[None] | None = None
+        self._not_restarting = asyncio.Event()
 
     async def execute(self, requests: Batch) -> None:
         delivered = False
         while not delivered:
-            if not self._settled.is_set():
-                await self._settled.wait()
+            if not self._not_restarting.is_set():
+                await self._not_restarting.wait()
             worker = self._worker
             if worker is None or not worker.usable:
                 message = f"the process of model '{self._context.model.name}' is not running"
@@ -46,14 +45,14 @@ class PythonInstance:
 
     async def start(self) -> None:
         await self._start_worker()
-        self._keeper = asyncio.create_task(self._keep_running())
+        self._restarter = asyncio.create_task(self._keep_running())
 
     async def stop(self) -> None:
         if self._worker:
             self._worker.on_lost = lambda: None
-        if self._keeper:
-            self._keeper.cancel()
-            await asyncio.wait([self._keeper])
+        if self._restarter:
+            self._restarter.cancel()
+            await asyncio.wait([self._restarter])
         if self._worker:
             await self._worker.finalize(self._model.backend_options.finalize_timeout_secs)
 
@@ -69,12 +68,12 @@ class PythonInstance:
             raise
         if self._worker:
             # Only now, so that counters which both workers have asked for keep their values.
-            self._worker.desk.close_metrics()
+            self._worker.services.close_metrics()
         else:
             self._allow_overlap(is_async)
         self._worker = worker
         worker.on_lost = self._on_lost
-        self._settled.set()
+        self._not_restarting.set()
         threads = self._launch.variables["OMP_NUM_THREADS"]
         self._logger.info(
             "instance '%s' runs in process %d, with OMP_NUM_THREADS=%s",
@@ -113,7 +112,7 @@ class PythonInstance:
         self._context.health.set_ready(ready, reason)
 
     def _on_lost(self) -> None:
-        self._settled.clear()
+        self._not_restarting.clear()
         self._context.health.down(f"the process of instance '{self._context.name}' has ended")
 
     async def _keep_running(self) -> None:
@@ -126,7 +125,7 @@ class PythonInstance:
             reason = f"the process of instance '{self._context.name}' {fate}"
             self._logger.error("%s", reason)
             self._context.health.down(reason)
-            if worker.executions.completed or time.monotonic() - since > _SETTLED_SECS:
+            if worker.executions.completed or time.monotonic() - since > _STABLE_SECS:
                 delay = 0.0
             for _ in range(self._model.backend_options.restart_attempts):
                 await asyncio.sleep(delay)
@@ -139,6 +138,6 @@ class PythonInstance:
                     self._logger.error("%s", reason)
             else:
                 self._context.health.dead(reason)
-                self._settled.set()
+                self._not_restarting.set()
                 return
             self._context.health.up()

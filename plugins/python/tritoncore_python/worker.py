@@ -9,11 +9,11 @@ from typing import Any
 
 from tritoncore.backend import Code, ModelContext, ServingError
 from tritoncore_python.calls import Calls
-from tritoncore_python.desk import ServiceDesk
 from tritoncore_python.executions import Executions
 from tritoncore_python.input_memory import InputMemory
 from tritoncore_python.link import Link, unpack_error
 from tritoncore_python.process import Launch, WorkerProcess
+from tritoncore_python.services import WorkerServices
 from tritoncore_worker import wire
 
 _GRACE_SECS = 0.5
@@ -40,7 +40,7 @@ class Worker:
         self.link = link = Link(process, memory, loop, self._on_broken_link)
         limit = model.execute_timeout_secs
         self.executions = Executions(link, loop, limit, partial(self._give_up, "execute", limit))
-        self.desk = ServiceDesk(link, model.backend.services, model.logger)
+        self.services = WorkerServices(link, model.backend.services, model.logger)
         self._calls = Calls(link, model.backend.services, self.executions.parents)
         link.handlers[wire.OUTCOME] = self._on_outcome
         link.handlers[wire.LOG] = lambda level, text: model.logger.log(level, "%s", text)
@@ -107,7 +107,7 @@ class Worker:
         self._verdict = self._verdict or "was stopped, because the model is being unloaded"
         self._process.signal(signal.SIGKILL)
         await asyncio.shield(self.ended)
-        self.desk.close_metrics()
+        self.services.close_metrics()
 
     def _give_up(self, step: str, limit: float) -> None:
         if not self.usable:

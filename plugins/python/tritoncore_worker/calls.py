@@ -25,7 +25,7 @@ from .channel import Channel
 from .codec import fetch_lent, pack_tensors, unpack_response, weight
 from .devices import Lent
 from .executor import origin
-from .streams import running_loop
+from .senders import running_loop
 from .wire import Message
 
 if TYPE_CHECKING:
@@ -118,10 +118,10 @@ class Calls:
             loop = waiter.get_loop()
             # Fetching a tensor from a GPU waits for the server, which a handler must not do.
             if loop is running_loop() and not Lent.tokens:
-                self._settle(call, waiter, streamed)
+                self._wake_waiter(call, waiter, streamed)
             else:
                 with suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(self._settle, call, waiter, streamed)
+                    loop.call_soon_threadsafe(self._wake_waiter, call, waiter, streamed)
 
     def _forget(self, call: _Call) -> bool:
         self._streamed.pop(call.number, None)
@@ -183,7 +183,7 @@ class Calls:
             self._channel.post((wire.CALL_READ, call.number))
         return self._place(response, call)
 
-    def _settle(self, call: _Call, waiter: asyncio.Future[Any], streamed: bool) -> None:
+    def _wake_waiter(self, call: _Call, waiter: asyncio.Future[Any], streamed: bool) -> None:
         if waiter.done():
             return
         try:

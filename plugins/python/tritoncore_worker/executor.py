@@ -19,7 +19,7 @@ from .channel import Channel
 from .codec import describe, failure, fetch_lent, format_traceback, unpack_tensors
 from .devices import Lent
 from .outputs import OutputPacker
-from .streams import Sender, Streams
+from .senders import Sender, Senders
 from .wire import Message
 
 origin: ContextVar[tuple[int, list[int]]] = ContextVar("origin", default=(0, []))
@@ -40,7 +40,7 @@ class ServedRequest(InferenceRequest):
 
     def get_response_sender(self) -> Sender:
         if self._sender is None:
-            self._sender = self._executor.streams.sender(self, None)
+            self._sender = self._executor.senders.sender(self, None)
             if self._returned:
                 self._sender.detach()
         return self._sender
@@ -73,24 +73,25 @@ class Executor:
             "iterative_sequence"
         )
         self._packer = OutputPacker(config, channel.outbound)
-        self.streams = Streams(channel, self._packer)
+        self.senders = Senders(channel, self._packer)
         self._batches: dict[int, list[ServedRequest]] = {}
         self._rescheduled: dict[int, Sender] = {}
         channel.handlers[wire.CANCEL] = self._cancel
         if self._decoupled:
-            threading.Thread(target=self.streams.find_dropped_senders, daemon=True).start()
+            threading.Thread(target=self.senders.find_dropped_senders, daemon=True).start()
 
     def accept(self, number: int, packed: list[Message]) -> None:
         """Runs as the batch arrives, so that a cancellation right behind it finds its request."""
         arena = self.channel.inbound
         requests = []
-        for key, request_id, tensors, outputs, rare in packed:
+        for key, request_id, tensors, outputs, parameters, rare in packed:
             request = _new(ServedRequest)
             request._executor = self
             request._key = key
             request._id = request_id
             request._inputs = unpack_tensors(tensors, arena)
             request._outputs = outputs
+            request._parameters = parameters
             if rare:
                 self._add_rare_fields(request, *rare)
             requests.append(request)
@@ -100,7 +101,6 @@ class Executor:
         self, request: ServedRequest, window: tuple[int, int] | None, *fields: Any
     ) -> None:
         (
-            request._parameters,
             request._correlation_id,
             request._flags,
             request._timeout,
@@ -109,7 +109,7 @@ class Executor:
         ) = fields
         if window:
             sender = self._rescheduled.pop(request._key, None)
-            request._sender = sender or self.streams.sender(request, window)
+            request._sender = sender or self.senders.sender(request, window)
 
     def _cancel(self, key: int) -> None:
         if not self._decoupled:
@@ -117,8 +117,8 @@ class Executor:
                 for request in requests:
                     if request._key == key:
                         request._cancelled = True
-        if stream := self.streams.open.get(key):
-            stream.cancelled = True
+        if state := self.senders.open.get(key):
+            state.cancelled = True
         self._rescheduled.pop(key, None)
 
     def _call(self, number: int) -> Any:
@@ -198,7 +198,7 @@ class Executor:
         sender = request.get_response_sender()
         if request._release_flags != TRITONSERVER_REQUEST_RELEASE_RESCHEDULE or sender.ended:
             return None
-        if not sender._stream.cancelled:
+        if not sender._state.cancelled:
             self._rescheduled[request._key] = sender
         return wire.RESCHEDULE
 

@@ -25,7 +25,7 @@ from .codec import describe, format_traceback
 from .executor import Executor
 from .host import ServerHost
 from .loader import load_model_class
-from .streams import running_loop
+from .senders import running_loop
 from .wire import Message
 
 if TYPE_CHECKING:

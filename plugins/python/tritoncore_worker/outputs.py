@@ -12,7 +12,27 @@ from .arena import Outbound
 from .codec import failure, pack_tensors
 from .wire import Message
 
-_REMEMBERED_SHAPES = 4096
+_MOST_WARNINGS = 4096
+
+
+class _Declared:
+    """An output's datatype and dims in the config."""
+
+    def __init__(self, datatype: str, dims: list[int]) -> None:
+        self._text = f"{datatype} {dims}"
+        self._type = next((number for number, name in NAMES.items() if name == datatype), None)
+        self._rank = len(dims)
+        self._fixed = [(axis, size) for axis, size in enumerate(dims) if size != -1]
+
+    def contradiction(self, tensor: Tensor) -> str:
+        shape = tensor._data.shape
+        if tensor._type == self._type and len(shape) == self._rank:
+            for axis, size in self._fixed:
+                if shape[axis] != size:
+                    break
+            else:
+                return ""
+        return f"is {NAMES[tensor._type]} {list(shape)}, but the config says {self._text}"
 
 
 class OutputPacker:
@@ -21,7 +41,7 @@ class OutputPacker:
         batch = [-1] if config.get("max_batch_size") else []
         # With `reshape`, the config's dims are the client's view and these are the model's.
         self._declared = {
-            output["name"]: (
+            output["name"]: _Declared(
                 output["data_type"],
                 batch
                 + (output["reshape"].get("shape", []) if "reshape" in output else output["dims"]),
@@ -31,7 +51,6 @@ class OutputPacker:
         self._states = {
             state["output_name"] for state in config.get("sequence_batching", {}).get("state", [])
         }
-        self._checked: set[tuple[str, int, tuple[int, ...]]] = set()
         self._warned: set[str] = set()
 
     def pack(
@@ -41,30 +60,17 @@ class OutputPacker:
             return failure(response._error.message(), response._error.code())
         tensors = []
         for tensor in response._tensors:
-            if (tensor._name, tensor._type, tensor._data.shape) not in self._checked:
-                self._check(tensor)
-            if tensor._name in wanted or not wanted:
+            name = tensor._name
+            if declared := self._declared.get(name):
+                if problem := declared.contradiction(tensor):
+                    self._warn_once(name, problem)
+            elif self._declared and name not in self._states:
+                self._warn_once(name, "is not in the config, so it is dropped")
+            if name in wanted or not wanted:
                 tensors.append(tensor)
         return pack_tensors(tensors, self._arena, stay_on_gpu), response._parameters, None
 
-    def _check(self, tensor: Tensor) -> None:
-        if len(self._checked) >= _REMEMBERED_SHAPES:
-            self._checked.clear()
-        name = tensor._name
-        self._checked.add((name, tensor._type, tensor._data.shape))
-        if name in self._warned or len(self._warned) >= _REMEMBERED_SHAPES:
-            return
-        if problem := self._contradiction(tensor):
+    def _warn_once(self, name: str, problem: str) -> None:
+        if name not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(name)
             Logger.log_warn(f"output '{name}' {problem}")
-
-    def _contradiction(self, tensor: Tensor) -> str:
-        if tensor._name not in self._declared:
-            known = tensor._name in self._states or not self._declared
-            return "" if known else "is not in the config, so it is dropped"
-        datatype, dims = self._declared[tensor._name]
-        shape = tensor.shape()
-        fits = len(shape) == len(dims) and all(d in (-1, size) for d, size in zip(dims, shape))
-        if fits and NAMES[tensor._type] == datatype:
-            return ""
-        return f"is {NAMES[tensor._type]} {shape}, but the config says {datatype} {dims}"

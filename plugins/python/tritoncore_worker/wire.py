@@ -22,7 +22,7 @@ Message = tuple[Any, ...]
 
 # To the worker.
 COMMAND = 0  # name, argument: "complete", "initialize" or "finalize", answered by OUTCOME
-EXECUTE = 1  # number, [(key, id, tensors, output names, rarely used fields or None)]
+EXECUTE = 1  # number, [(key, id, tensors, output names, parameters, rarer fields or None)]
 CANCEL = 2  # key
 CREDIT = 3  # key, responses, bytes
 CALL_RESPONSE = 4  # number, result, final

@@ -29,8 +29,8 @@ PLAN_FILENAME = "model.plan"
 _CONFIG_TYPES = {dtype: number for number, dtype in CONFIG_DTYPES.items()}
 
 
-class _Site(NamedTuple):
-    """Instances with the same site share an engine."""
+class _EngineKey(NamedTuple):
+    """Instances on one GPU with one file share an engine."""
 
     device_id: int
     file: Path
@@ -44,8 +44,8 @@ class Model:
         # Read before the config is completed, so that every GPU builds the same network.
         self._build_options = build_options(model)
         self._lock = threading.Lock()
-        self._engines: dict[_Site, Engine] = {}
-        self._users: Counter[_Site] = Counter()
+        self._engines: dict[_EngineKey, Engine] = {}
+        self._users: Counter[_EngineKey] = Counter()
 
     def complete_config(self) -> None:
         """Reads the plan where the first instance will run, which then need not load it again."""
@@ -53,7 +53,7 @@ class Model:
         gpu = first_gpu(model)
         filename = config.cc_model_filenames.get(gpu.compute_capability)
         file = model.directory / (filename or config.default_model_filename or PLAN_FILENAME)
-        engine = self._load(_Site(gpu.ordinal, file))
+        engine = self._load(_EngineKey(gpu.ordinal, file))
 
         _mark_shape_tensors(config.input, engine.inputs, "input", model.auto_complete)
         _mark_shape_tensors(config.output, engine.outputs, "output", model.auto_complete)
@@ -76,42 +76,42 @@ class Model:
     @contextmanager
     def engine_for(self, instance: InstanceContext) -> Iterator[Engine]:
         assert instance.device_id is not None
-        site = _Site(instance.device_id, instance.model_file)
+        key = _EngineKey(instance.device_id, instance.model_file)
         with self._lock:
-            engine = self._engines.get(site) or self._load(site)
-            self._users[site] += 1
+            engine = self._engines.get(key) or self._load(key)
+            self._users[key] += 1
         try:
             yield engine
         finally:
             with self._lock:
-                self._users[site] -= 1
-                if not self._users[site]:
-                    self._engines.pop(site).close()
+                self._users[key] -= 1
+                if not self._users[key]:
+                    self._engines.pop(key).close()
 
     def close(self) -> None:
         while self._engines:
             self._engines.popitem()[1].close()
 
-    def _load(self, site: _Site) -> Engine:
-        file = site.file
+    def _load(self, key: _EngineKey) -> Engine:
+        file = key.file
         if file.name == PLAN_FILENAME and not file.exists():
             file = file.with_name("model.onnx")
         if not file.is_file():
             raise ServingError(
-                f"there is no file {site.file}; a TensorRT model needs a plan, or a model.onnx "
+                f"there is no file {key.file}; a TensorRT model needs a plan, or a model.onnx "
                 "to build one from",
                 Code.NOT_FOUND,
             )
-        with on_device(site.device_id):
+        with on_device(key.device_id):
             self._library.start()
             if file.suffix != ".onnx":
-                engine = Engine(self._library, file.read_bytes(), file, site.device_id)
+                engine = Engine(self._library, file.read_bytes(), file, key.device_id)
             else:
-                gpu = gpu_info(site.device_id)
+                gpu = gpu_info(key.device_id)
                 engine = engine_from_onnx(
                     self._library, file, gpu, self._build_options, self._model.logger
                 )
-        self._engines[site] = engine
+        self._engines[key] = engine
         return engine
 
 

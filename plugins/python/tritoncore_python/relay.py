@@ -20,7 +20,7 @@ class Response(NamedTuple):
     nbytes: int
 
 
-class Stream:
+class ResponseRelay:
     def __init__(self, key: int, request: Request, window: Window, link: Link) -> None:
         self.key = key
         self.request = request

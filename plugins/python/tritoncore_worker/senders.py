@@ -36,7 +36,7 @@ def running_loop() -> Any:
     return events and events._get_running_loop()
 
 
-class Stream:
+class SenderState:
     """One request's state. It is apart from the sender, so that a dropped sender is noticed."""
 
     def __init__(self, key: int, window: tuple[int, int] | None) -> None:
@@ -60,31 +60,31 @@ class Stream:
         return self.cancelled or self.sent_bytes - self.read_bytes < self.window[1]
 
 
-class Streams:
-    """The streams that have not ended, by key."""
+class Senders:
+    """Makes the senders, and holds the state of those that have not ended, by key."""
 
     def __init__(self, channel: Channel, packer: OutputPacker) -> None:
         self.channel = channel
         self.packer = packer
-        self.open: dict[int, Stream] = {}
+        self.open: dict[int, SenderState] = {}
         channel.handlers[wire.CREDIT] = self._credit
 
     def _credit(self, key: int, count: int, nbytes: int) -> None:
-        if stream := self.open.get(key):
-            stream.read += count
-            stream.read_bytes += nbytes
+        if state := self.open.get(key):
+            state.read += count
+            state.read_bytes += nbytes
 
     def sender(self, request: ServedRequest, window: tuple[int, int] | None) -> Sender:
-        stream = self.open[request._key] = Stream(request._key, window)
-        stream.cancelled = request._cancelled
-        return Sender(self, stream, request)
+        state = self.open[request._key] = SenderState(request._key, window)
+        state.cancelled = request._cancelled
+        return Sender(self, state, request)
 
     def find_dropped_senders(self) -> NoReturn:
         """A sender in a reference cycle goes only in a collection, which an idle process skips."""
         before = collected = None
         while True:
             time.sleep(_QUIET_SECS)
-            now = [(key, stream.sent) for key, stream in self.open.copy().items()]
+            now = [(key, state.sent) for key, state in self.open.copy().items()]
             if now and now == before and now != collected:
                 collected = now
                 gc.collect()
@@ -94,35 +94,35 @@ class Streams:
 class Sender(InferenceResponseSender):
     """Without a window the model is not decoupled, and its first response ends the request."""
 
-    def __init__(self, streams: Streams, stream: Stream, request: ServedRequest) -> None:
-        self._streams = streams
-        self._stream = stream
+    def __init__(self, senders: Senders, state: SenderState, request: ServedRequest) -> None:
+        self._senders = senders
+        self._state = state
         self._wanted = request._outputs
         self._device_outputs = request._device_outputs
         self._sent_error = False
 
     def is_cancelled(self) -> bool:
-        if not self._stream.cancelled:
-            self._streams.channel.poll()
-        return self._stream.cancelled
+        if not self._state.cancelled:
+            self._senders.channel.poll()
+        return self._state.cancelled
 
     @property
     def ended(self) -> bool:
-        return self._stream.key not in self._streams.open
+        return self._state.key not in self._senders.open
 
     def detach(self) -> bool:
         """Takes the right to end the request. Only one caller ever gets it."""
-        return self._streams.open.pop(self._stream.key, None) is not None
+        return self._senders.open.pop(self._state.key, None) is not None
 
     def abort(self, result: Message) -> None:
         """Ends the request for the model. What the model sends later is dropped."""
-        self._stream.cancelled = True
+        self._state.cancelled = True
         if self.detach():
-            self._streams.channel.send((wire.RESPONSE, self._stream.key, result, True, 0))
+            self._senders.channel.send((wire.RESPONSE, self._state.key, result, True, 0))
 
     def _deliver(self, response: InferenceResponse | None, final: bool) -> None:
-        stream, streams = self._stream, self._streams
-        if stream.window is None:
+        state, senders = self._state, self._senders
+        if state.window is None:
             self._answer(response)
         elif response is None:
             self._end(None)
@@ -131,29 +131,29 @@ class Sender(InferenceResponseSender):
         elif response._error is not None:
             self._sent_error = True
             result = self._pack(response)
-            streams.channel.post((wire.RESPONSE, stream.key, result, False, 0))
+            senders.channel.post((wire.RESPONSE, state.key, result, False, 0))
         else:
             self._stream_one(response)
 
     def _pack(self, response: InferenceResponse) -> Message:
-        return self._streams.packer.pack(response, self._wanted, self._device_outputs)
+        return self._senders.packer.pack(response, self._wanted, self._device_outputs)
 
     def _stream_one(self, response: InferenceResponse) -> None:
-        stream, channel = self._stream, self._streams.channel
-        if not stream.has_room():
-            channel.wait(stream.has_room_in_bytes if running_loop() else stream.has_room)
-        if stream.cancelled:
+        state, channel = self._state, self._senders.channel
+        if not state.has_room():
+            channel.wait(state.has_room_in_bytes if running_loop() else state.has_room)
+        if state.cancelled:
             return
         result = self._pack(response)
         nbytes = weight(result[0])
-        with stream.lock:
-            stream.sent += 1
-            stream.sent_bytes += nbytes
-        channel.post((wire.RESPONSE, stream.key, result, False, nbytes))
+        with state.lock:
+            state.sent += 1
+            state.sent_bytes += nbytes
+        channel.post((wire.RESPONSE, state.key, result, False, nbytes))
 
     def _answer(self, response: InferenceResponse | None) -> None:
         if self.ended:
-            if response is not None and not self._stream.cancelled:
+            if response is not None and not self._state.cancelled:
                 raise TritonModelException("a model that is not decoupled sends only one response")
         elif response is None:
             raise TritonModelException(
@@ -164,12 +164,12 @@ class Sender(InferenceResponseSender):
 
     def _end(self, result: Message | None) -> None:
         if self.detach():
-            self._streams.channel.post((wire.RESPONSE, self._stream.key, result, True, 0))
+            self._senders.channel.post((wire.RESPONSE, self._state.key, result, True, 0))
         elif result:
-            discard(result[0], self._streams.channel.outbound)
+            discard(result[0], self._senders.channel.outbound)
 
     def __del__(self) -> None:
         if self.detach():
-            explained = self._stream.window and (self._sent_error or self._stream.cancelled)
+            explained = self._state.window and (self._sent_error or self._state.cancelled)
             result = None if explained else failure(_DROPPED)
-            self._streams.channel.defer((wire.RESPONSE, self._stream.key, result, True, 0))
+            self._senders.channel.defer((wire.RESPONSE, self._state.key, result, True, 0))

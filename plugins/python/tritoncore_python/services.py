@@ -13,7 +13,7 @@ from tritoncore_python.link import Link, pack_error
 from tritoncore_worker import wire
 
 
-class ServiceDesk:
+class WorkerServices:
     def __init__(self, link: Link, services: Services, logger: logging.Logger) -> None:
         self._link = link
         self._logger = logger
