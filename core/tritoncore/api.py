@@ -13,14 +13,17 @@ from tritoncore.errors import Code, ServingError
 from tritoncore.messages import Call, InferRequest, InferResponse, OnResponse, Window
 from tritoncore.settings import Settings
 from tritoncore.shared_memory.registry import SharedMemory, Span
+from tritoncore.sources import Fingerprint, ModelStore
 
 __all__ = [
     "AsgiApp",
     "Call",
     "Code",
     "Control",
+    "Fingerprint",
     "InferRequest",
     "InferResponse",
+    "ModelStore",
     "ModelView",
     "Route",
     "ServerApi",

@@ -1,8 +1,7 @@
 import pytest
 from google.protobuf import text_format
 
-from tritoncore.backend import Backend, Code, ModelConfig, ServingError
-from tritoncore.devices import placement
+from tritoncore.backend import Backend, Code, ModelConfig, ServingError, placement
 from tritoncore.devices.gpus import Gpu, Inventory
 from tritoncore.settings import Settings
 

@@ -17,7 +17,7 @@ from tests.repository.harness import adder
 from tests.support.process import free_ports
 from tests.support.waiting import wait_until
 from tritoncore.backend import ServingError
-from tritoncore.repository import buckets, cloud
+from tritoncore.repository.stores import buckets, cloud
 
 
 @pytest.fixture(autouse=True)

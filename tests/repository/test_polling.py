@@ -14,7 +14,7 @@ def server(serve, models):
     adder(models, "m", 1)
     server = serve(model_control_mode="poll", repository_poll_secs=0)
     repository = server.engine.repository
-    poller = Poller(repository._catalog, repository._sources, repository._loader)
+    poller = Poller(repository._catalog, repository._locator, repository._loader)
 
     def poll(times=2):
         for _ in range(times):

@@ -7,10 +7,10 @@ loop. A failure raises `CudaError`; one that ruins the context also fails the se
 from copy import deepcopy
 
 from tritoncore.backend.contexts import Backend, ModelContext
+from tritoncore.backend.placement import place
 from tritoncore.devices.driver import CudaError, on_device
 from tritoncore.devices.gpus import Gpu, inventory
 from tritoncore.devices.memory import pinned_empty, release_idle_memory
-from tritoncore.devices.placement import place
 from tritoncore.devices.streams import Event, Graph, Stream, check_device
 from tritoncore.devices.tensor import CudaTensor
 from tritoncore.settings import Settings

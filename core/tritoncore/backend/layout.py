@@ -12,7 +12,8 @@ from typing import cast
 import numpy as np
 
 from tritoncore.backend.request import Request
-from tritoncore.config.schema import BatchInput, ModelConfig, ModelInput, ModelOutput
+from tritoncore.config.schema import BatchInput, ModelConfig
+from tritoncore.config.tensors import model_dims
 from tritoncore.devices.tensor import CudaTensor
 from tritoncore.errors import ServingError, invalid
 from tritoncore.tensors import CONFIG_DTYPES, Array, Tensor, on_host
@@ -33,13 +34,13 @@ class BatchLayout:
         outputs = config.output if self._batches else ()
         self._ragged = {tensor.name for tensor in inputs if tensor.allow_ragged_batch}
         self._shape_inputs = {
-            tensor.name: math.prod(_model_dims(tensor))
+            tensor.name: math.prod(model_dims(tensor))
             for tensor in inputs
             if tensor.is_shape_tensor
         }
         self._shape_outputs = {tensor.name for tensor in outputs if tensor.is_shape_tensor}
         self._batch_inputs = list(config.batch_input)
-        output_dims = {tensor.name: (-1, *_model_dims(tensor)) for tensor in outputs}
+        output_dims = {tensor.name: (-1, *model_dims(tensor)) for tensor in outputs}
         self._batch_outputs = {
             name: (rule.source_input[0], output_dims[name])
             for rule in config.batch_output
@@ -159,10 +160,6 @@ class BatchLayout:
         items = np.array([shape[1:] if self._batches else shape for shape in shapes], dtype)
         per_row = items.repeat([request.rows for request in requests], axis=0)
         return per_row if rule.kind == BatchInput.BATCH_ITEM_SHAPE else per_row.reshape(-1)
-
-
-def _model_dims(tensor: ModelInput | ModelOutput) -> Sequence[int]:
-    return tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims
 
 
 def _source_shapes(name: str, requests: Sequence[Request]) -> list[tuple[int, ...]]:

@@ -1,13 +1,12 @@
 """`tritoncore check` for folders: the steps of a load, short of opening any instance."""
 
 import asyncio
-import logging
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-from tritoncore.backend import ModelContext
+from tritoncore.backend.placement import place
 from tritoncore.cli.check_config import Checked
 from tritoncore.cli.check_files import check_model_file, check_named_files, check_stray_names
 from tritoncore.config import (
@@ -22,9 +21,8 @@ from tritoncore.config import (
 from tritoncore.config.defaults import is_ensemble
 from tritoncore.config.problems import suggest
 from tritoncore.devices.gpus import inventory
-from tritoncore.devices.placement import place
 from tritoncore.engine import Engine
-from tritoncore.repository import layout, warmup
+from tritoncore.repository import folders, warmup
 from tritoncore.repository.agents import run_agents
 from tritoncore.repository.backends import Backends, OpenBackend
 from tritoncore.settings import Settings
@@ -44,11 +42,11 @@ def check_folders(paths: list[Path], settings: Settings, *, open_models: bool) -
 
 def _is_model_folder(path: Path) -> bool:
     def has_model_parts(folder: Path) -> bool:
-        return (folder / layout.CONFIG_FILE).is_file() or bool(layout.version_numbers(folder))
+        return (folder / folders.CONFIG_FILE).is_file() or bool(folders.version_numbers(folder))
 
     # A model may itself be named by a number.
-    numbered = [path / str(number) for number in layout.version_numbers(path)]
-    return (path / layout.CONFIG_FILE).is_file() or not all(map(has_model_parts, numbered))
+    numbered = [path / str(number) for number in folders.version_numbers(path)]
+    return (path / folders.CONFIG_FILE).is_file() or not all(map(has_model_parts, numbered))
 
 
 class _Checker:
@@ -68,7 +66,7 @@ class _Checker:
                 if _is_model_folder(path):
                     alone.append(self._check_model(path))
                     results.append(alone[-1])
-                elif names := layout.model_names(path):
+                elif names := folders.model_names(path):
                     results += [self._check_model(path / name) for name in names]
                 else:
                     fix = "a repository holds MODEL/config.pbtxt and MODEL/1/, for each model"
@@ -85,7 +83,7 @@ class _Checker:
         name = folder.name if folder.name not in ("", "..") else folder.resolve().name
         result = Checked(name, folder)
         with result.attempt(), ExitStack() as stack:
-            result.source = layout.config_path(folder, self._settings.model_config_name)
+            result.source = folders.config_path(folder, self._settings.model_config_name)
             check_stray_names(result)
             config = result.config = read_config(result.source) if result.source else ModelConfig()
             with result.attempt(("model_repository_agents",)):
@@ -96,12 +94,12 @@ class _Checker:
             apply_defaults(config, name)
 
             versions: list[int] = []
-            available = layout.version_numbers(folder)
+            available = folders.version_numbers(folder)
             with result.attempt(("version_policy",) if available else ()):
-                versions = layout.select_versions(config, available)
+                versions = folders.select_versions(config, available)
             if available or config.backend or config.platform:
                 with result.attempt():
-                    resolve_backend(config, layout.version_file_names(folder))
+                    resolve_backend(config, folders.version_file_names(folder))
             result.add(validate_config(config, source=result.source, complete=False))
             self._versions[result] = dict.fromkeys(versions, config)
             result.is_complete = is_ensemble(config)
@@ -136,20 +134,7 @@ class _Checker:
     def _complete(
         self, result: Checked, config: ModelConfig, backend: OpenBackend, directory: Path
     ) -> ModelConfig:
-        config = deepcopy(config)
-        if not config.default_model_filename:
-            config.default_model_filename = backend.traits.default_model_filename
-        context = ModelContext(
-            backend=backend.context,
-            name=result.name,
-            version=int(directory.name),
-            directory=directory.absolute(),
-            config=config,
-            auto_complete=True,
-            default_max_batch_size=backend.default_max_batch_size,
-            execute_timeout_secs=0,
-            logger=logging.getLogger("tritoncore.model." + result.name),
-        )
+        context = backend.model_context(result.name, directory, config, self._settings)
         with backend.hooks.tritoncore_model(model=context) or ExitStack():
             config = context.config
         apply_defaults(config, result.name)
@@ -171,7 +156,7 @@ class _Checker:
             label = f"step {index + 1} ('{name}')"
             if is_alone and name not in known:
                 neighbours = result.path.resolve().parent
-                if name in layout.model_names(neighbours):
+                if name in folders.model_names(neighbours):
                     known[name] = self._check_model(neighbours / name)
                 else:
                     fix = "check the repository that holds both"

@@ -15,7 +15,7 @@ from tritoncore.devices.driver import call
 from tritoncore.devices.gpus import inventory
 from tritoncore.errors import ServingError
 from tritoncore.plugins import BACKENDS
-from tritoncore.repository import plugins
+from tritoncore.repository.hooks import hooks_of
 
 # These backends import their libraries only when a model needs them.
 _LIBRARIES = {"onnxruntime": "onnxruntime", "tensorrt": "tensorrt"}
@@ -91,9 +91,7 @@ def conflicts(packages: Mapping[str, str], driver_major: int) -> Iterator[str]:
 def _examine(name: str) -> str:
     """Raises if the backend, or a library that is installed for it, cannot be imported."""
     what = BACKENDS.describe(name)
-    plugin = BACKENDS.load(name)
-    plugins.check_api_version(plugin, what)
-    plugins.hooks_of(plugin, BackendHooks, "tritoncore_instance", what)
+    hooks_of(BACKENDS.load(name), BackendHooks, "tritoncore_instance", what)
     if (library := _LIBRARIES.get(name)) is None:
         return "ok"
     # In a process of its own, since a broken native library can crash on import.

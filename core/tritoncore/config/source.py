@@ -4,12 +4,13 @@ Protobuf parses the text but keeps no positions. The scanner here only finds the
 """
 
 import codecs
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
@@ -22,6 +23,12 @@ _LONGEST_QUOTE = 160
 _STRING = r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?"""
 _IGNORED = re.compile(rf"({_STRING})|#[^\n]*|[\ufeff\u200b]|(-)[ \t]+(?=\d)")
 _TOKEN = re.compile(rf"{_STRING}|[\w.+-]+|\S")
+
+# Bad bytes become a character that no text holds: harmless in comments, reported elsewhere.
+_AS_SURROGATE = "tritoncore.surrogate"
+codecs.register_error(
+    _AS_SURROGATE, lambda error: ("\udcff", cast("UnicodeDecodeError", error).end)
+)
 
 
 class Token(NamedTuple):
@@ -37,7 +44,7 @@ class Token(NamedTuple):
 class Source:
     def __init__(self, content: bytes, path: Path | None = None) -> None:
         self.path = path
-        text = re.sub(r"\r+\n|\r", "\n", _decode(content)).rstrip("\x1a\0")
+        text = decode_text(content, _AS_SURROGATE)
         self._lines = text.split("\n")
         # What protobuf is given: the same lines, less comments, invisible marks and the
         # space in "- 1", which only its C++ parser allows.
@@ -74,16 +81,10 @@ def shorten(text: str) -> str:
     return text[:_LONGEST_QUOTE] + ("..." if len(text) > _LONGEST_QUOTE else "")
 
 
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return content.decode("utf-32", "replace")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    # Without a mark, UTF-16 shows in the zero byte beside the first, ASCII, character.
-    if content[:2].count(0) == 1 and len(content) > 1:
-        return content.decode("utf-16-le" if content[0] else "utf-16-be", "replace")
-    # Bytes that are not UTF-8 become surrogates: harmless in comments, reported elsewhere.
-    return content.decode("utf-8-sig", "surrogateescape")
+def decode_text(content: bytes, errors: str) -> str:
+    """A user's file in UTF-8, UTF-16 or UTF-32, with plain line ends and no end-of-file mark."""
+    text = content.decode(json.detect_encoding(content), errors)
+    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a\0")
 
 
 def locate(problems: Iterable[Problem], path: Path | None) -> list[Problem]:

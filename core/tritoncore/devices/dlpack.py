@@ -44,29 +44,29 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-class Layout(NamedTuple):
+class Description(NamedTuple):
     pointer: int
     shape: tuple[int, ...]
     dtype: DType
     device_id: int
 
 
-def make_capsule(layout: Layout, owner: object, *, versioned: bool) -> Any:
+def make_capsule(described: Description, owner: object, *, versioned: bool) -> Any:
     """The consumer keeps `owner` alive."""
-    width = layout.dtype.itemsize
-    memory: Any = AddressedBytes(layout.pointer, math.prod(layout.shape) * width, owner)
-    carrier: Any = np.asarray(memory).view(f"u{width}").reshape(layout.shape)
+    width = described.dtype.itemsize
+    memory: Any = AddressedBytes(described.pointer, math.prod(described.shape) * width, owner)
+    carrier: Any = np.asarray(memory).view(f"u{width}").reshape(described.shape)
     if versioned and np.lib.NumpyVersion(np.__version__) >= "2.1.0":
         capsule = carrier.__dlpack__(max_version=(1, 0))
     else:
         capsule = carrier.__dlpack__()
     tensor = _open(capsule)
-    tensor.device_type, tensor.device_id = CUDA, layout.device_id
-    tensor.code = _CODES[layout.dtype]
+    tensor.device_type, tensor.device_id = CUDA, described.device_id
+    tensor.code = _CODES[described.dtype]
     return capsule
 
 
-def read_capsule(capsule: Any) -> Layout:
+def read_capsule(capsule: Any) -> Description:
     """Leaves the capsule unclaimed, so that dropping it is what frees the memory."""
     tensor = _open(capsule)
     if tensor.device_type != CUDA:
@@ -79,7 +79,7 @@ def read_capsule(capsule: Any) -> Layout:
         for axis, size in enumerate(shape):
             if size > 1 and tensor.strides[axis] != math.prod(shape[axis + 1 :]):
                 raise invalid("a tensor on a GPU must be contiguous, in row-major order")
-    return Layout((tensor.data or 0) + tensor.byte_offset, shape, dtype, tensor.device_id)
+    return Description((tensor.data or 0) + tensor.byte_offset, shape, dtype, tensor.device_id)
 
 
 def _open(capsule: Any) -> _DLTensor:

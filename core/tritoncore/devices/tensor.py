@@ -172,9 +172,9 @@ class CudaTensor(DeviceTensor):
         if isinstance(self.owner, Block):
             # The consumer may let go while its kernels still read. Freeing waits for them.
             self.owner.reusable = False
-        layout = dlpack.Layout(self.pointer, self.shape, self.dtype, self.device_id)
+        described = dlpack.Description(self.pointer, self.shape, self.dtype, self.device_id)
         versioned = (options.get("max_version") or (0, 0))[0] >= 1
-        return dlpack.make_capsule(layout, self, versioned=versioned)
+        return dlpack.make_capsule(described, self, versioned=versioned)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self.device_id

@@ -13,7 +13,8 @@ from tritoncore.backend.hooks import hookspec
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError, as_serving_error, invalid
 from tritoncore.plugins import Plugins
-from tritoncore.repository import checksum, plugins
+from tritoncore.repository import checksum
+from tritoncore.repository.hooks import hooks_of
 
 _AGENTS = Plugins("tritoncore.repository_agents", "repository agent")
 
@@ -39,8 +40,7 @@ def run_agents(config: ModelConfig, folder: Path, stack: ExitStack) -> Path:
         if plugin is None:
             names = ", ".join(sorted({"checksum", *_AGENTS.names()}))
             raise invalid(f"{what} is not installed; the installed agents are: {names}")
-        plugins.check_api_version(plugin, what)
-        hooks = plugins.hooks_of(plugin, AgentHooks, "tritoncore_repository_agent", what)
+        hooks = hooks_of(plugin, AgentHooks, "tritoncore_repository_agent", what)
         try:
             lifetime = hooks.tritoncore_repository_agent(
                 directory=folder, parameters=dict(agent.parameters)

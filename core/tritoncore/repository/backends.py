@@ -5,6 +5,7 @@ import runpy
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,12 +13,13 @@ from types import SimpleNamespace
 import pluggy
 
 from tritoncore.backend import Backend, BackendContext, BatchRule, ModelContext, Services
-from tritoncore.backend.hooks import BackendHooks
+from tritoncore.backend.hooks import API_VERSION, BackendHooks
+from tritoncore.config.options import ModelOptions
 from tritoncore.config.schema import ModelConfig
 from tritoncore.devices.cpu import cpu_budget
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore.plugins import BACKENDS
-from tritoncore.repository import plugins
+from tritoncore.repository.hooks import hooks_of
 from tritoncore.repository.paths import BATCH_STRATEGY_PATH, MODEL_DIRECTORY, is_plain_name
 from tritoncore.settings import Settings
 
@@ -34,22 +36,36 @@ class OpenBackend:
     traits: Backend
     hooks: pluggy.HookRelay
 
-    @property
-    def default_max_batch_size(self) -> int:
+    def model_context(
+        self, name: str, directory: Path, config: ModelConfig, settings: Settings
+    ) -> ModelContext:
+        """For one version's folder, with a copy of the config for the backend to complete."""
+        config = deepcopy(config)
+        if not config.default_model_filename:
+            config.default_model_filename = self.traits.default_model_filename
         text = self.context.config.get("default-max-batch-size", "4")
         if not text.isdecimal():
             raise invalid(f"--backend-config default-max-batch-size is '{text}', not a number")
-        return int(text)
+        return ModelContext(
+            backend=self.context,
+            name=name,
+            version=int(directory.name),
+            directory=directory.absolute(),
+            config=config,
+            auto_complete=not settings.disable_auto_complete_config,
+            default_max_batch_size=int(text),
+            execute_timeout_secs=ModelOptions.read(config, settings).execute_timeout_secs,
+            logger=logging.getLogger("tritoncore.model." + name),
+        )
 
     def batch_rule(self, model: ModelContext) -> BatchRule | None:
         """The rule from the model's own strategy file, else the backend's."""
         rule: BatchRule | None = None
         if path := _strategy_path(model):
             what = f"the batch strategy {path}"
-            strategy = SimpleNamespace(**runpy.run_path(str(path)))
-            if hasattr(strategy, "API_VERSION"):
-                plugins.check_api_version(strategy, what)
-            hooks = plugins.hooks_of(strategy, BackendHooks, "tritoncore_batch_rule", what)
+            # Unlike a plugin, it need not state its version.
+            strategy = SimpleNamespace(**{"API_VERSION": API_VERSION} | runpy.run_path(str(path)))
+            hooks = hooks_of(strategy, BackendHooks, "tritoncore_batch_rule", what)
             rule = hooks.tritoncore_batch_rule(model=model)
             if not model.config.HasField("dynamic_batching"):
                 model.logger.warning("%s has no effect without dynamic_batching", what)
@@ -99,8 +115,7 @@ class Backends:
         plugin = self.plugins.load(plugin_name)
         if plugin is None:
             raise self._missing(plugin_name)
-        plugins.check_api_version(plugin, what)
-        hooks = plugins.hooks_of(plugin, BackendHooks, "tritoncore_instance", what)
+        hooks = hooks_of(plugin, BackendHooks, "tritoncore_instance", what)
         given = self._settings.backend_config
         context = BackendContext(
             name=name,

@@ -4,19 +4,20 @@ from tritoncore.config import check_ensemble
 from tritoncore.config.problems import raise_errors
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError, invalid
-from tritoncore.repository.entry import Catalog, Entry
+from tritoncore.repository.catalog import Catalog
+from tritoncore.repository.entry import Entry
+from tritoncore.repository.locator import Locator
 from tritoncore.repository.revision import Revision
-from tritoncore.repository.sources import Sources
 
 
 async def find_steps(
-    catalog: Catalog, sources: Sources, entry: Entry, revision: Revision
+    catalog: Catalog, locator: Locator, entry: Entry, revision: Revision
 ) -> list[Entry]:
     """The models that an ensemble's steps name, loaded or not. Its own namespace comes first."""
     steps: list[Entry] = []
     for step in revision.config.ensemble_scheduling.step:
         try:
-            found = await sources.locate(step.model_name)
+            found = await locator.locate(step.model_name)
         except ServingError:
             # It may have been uploaded. If not, `check_steps` will say that it is missing.
             found = [each for each in catalog.named(step.model_name) if each.versions]
@@ -44,6 +45,10 @@ def check_steps(catalog: Catalog, entry: Entry, revision: Revision) -> bool:
 
 def users_of(catalog: Catalog, entry: Entry) -> list[Entry]:
     return [other for other in catalog if entry in other.steps]
+
+
+def is_in_use(catalog: Catalog, entry: Entry) -> bool:
+    return any(user.versions or user.operations for user in users_of(catalog, entry))
 
 
 def pinned_versions(catalog: Catalog, entry: Entry) -> set[int]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tritoncore.config.schema import ModelConfig, ModelSequenceBatching
-from tritoncore.repository.layout import read_file
+from tritoncore.repository.folders import read_file
 from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, Array, from_raw, zeros
 
 

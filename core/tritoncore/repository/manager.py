@@ -11,12 +11,13 @@ from tritoncore.backend import Services
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore.repository import ensembles
 from tritoncore.repository.backends import Backends
-from tritoncore.repository.entry import Catalog, Entry
+from tritoncore.repository.catalog import Catalog
+from tritoncore.repository.entry import Entry
 from tritoncore.repository.loader import Load, Loader
+from tritoncore.repository.locator import Locator
 from tritoncore.repository.paths import check_model_name, is_plain_name
 from tritoncore.repository.polling import Poller
 from tritoncore.repository.revision import Override
-from tritoncore.repository.sources import Sources
 from tritoncore.repository.threads import finish_all, in_thread
 from tritoncore.scheduling import Runtime, ServedModel
 from tritoncore.settings import Settings
@@ -34,9 +35,9 @@ class Repository:
     ) -> None:
         self._settings = settings
         self._catalog = Catalog()
-        self._sources = Sources(settings, self._catalog)
+        self._locator = Locator(settings, self._catalog)
         self._backends = Backends(engine_services, settings, backends)
-        self._loader = Loader(runtime, settings, self._catalog, self._sources, self._backends)
+        self._loader = Loader(runtime, self._catalog, self._locator, self._backends)
         self._opened = asyncio.Event()
         self._started = False
         self._watcher: asyncio.Task[None] | None = None
@@ -73,8 +74,8 @@ class Repository:
         on_disk: set[tuple[str, str]] = set()
         if not ready_only:
             try:
-                listing = await self._sources.listing()
-                on_disk = {(name, self._sources.namespace(store)) for name, store in listing}
+                listing = await self._locator.listing()
+                on_disk = {(name, self._locator.namespace(store)) for name, store in listing}
             except ServingError as error:
                 logger.warning("the index lacks the models that were never loaded: %s", error)
         rows = {key: [{"name": key[0]}] for key in on_disk}
@@ -86,7 +87,7 @@ class Repository:
         settings = self._settings
         try:
             _check_settings(settings)
-            await self._sources.open()
+            await self._locator.open()
         finally:
             self._opened.set()
         failures = await self._load_first_models()
@@ -95,7 +96,7 @@ class Repository:
             raise ServingError(f"{lines}\nTo serve the other models, use --exit-on-error=false")
         self._started = True
         if settings.model_control_mode == "poll" and settings.repository_poll_secs > 0:
-            poller = Poller(self._catalog, self._sources, self._loader)
+            poller = Poller(self._catalog, self._locator, self._loader)
             self._watcher = asyncio.create_task(poller.run(settings.repository_poll_secs))
         elif settings.unload_idle_secs > 0:
             self._watcher = asyncio.create_task(self._unload_idle(settings.unload_idle_secs))
@@ -122,7 +123,7 @@ class Repository:
             entries = self._catalog.named(name)[:1] or [self._catalog.entry(name, "")]
         else:
             try:
-                entries = await self._sources.locate(name)
+                entries = await self._locator.locate(name)
             except ServingError as error:
                 # Triton's clients expect 400 here; 404 would mean that the route is missing.
                 code = Code.INVALID_ARGUMENT if error.code is Code.NOT_FOUND else error.code
@@ -164,18 +165,18 @@ class Repository:
         how = Load(override=None, on_demand=True)
         # If this fails, the next `find` says why.
         with suppress(ServingError):
-            await finish_all([self._request(e, how) for e in await self._sources.locate(name)])
+            await finish_all([self._request(e, how) for e in await self._locator.locate(name)])
 
     def _request(self, entry: Entry, how: Load) -> asyncio.Future[None]:
         entry.requested = True
         return self._loader.load(entry, how)
 
     async def _load_first_models(self) -> list[ServingError]:
-        listing = await self._sources.listing()
+        listing = await self._locator.listing()
         names = set(self._settings.load_model)
         if self._settings.model_control_mode != "explicit" or "*" in names:
             names = (names - {"*"}) | {name for name, _ in listing}
-        keys = {(name, self._sources.namespace(store)) for name, store in listing if name in names}
+        keys = {(name, self._locator.namespace(store)) for name, store in listing if name in names}
         # A name that no repository has gets an entry too, whose load says so.
         keys |= {(name, "") for name in names - {name for name, _ in keys}}
         for name in names:
@@ -205,10 +206,7 @@ class Repository:
             and bool(entry.versions)
             and not entry.operations
             and entry.name not in self._settings.load_model
-            and not any(
-                user.versions or user.operations
-                for user in ensembles.users_of(self._catalog, entry)
-            )
+            and not ensembles.is_in_use(self._catalog, entry)
         )
 
     def _require_explicit(self, action: str, name: str) -> None:

@@ -5,11 +5,12 @@ import logging
 from typing import TypeAlias
 
 from tritoncore.errors import ServingError
-from tritoncore.repository.entry import Catalog, Entry
-from tritoncore.repository.layout import Fingerprint
+from tritoncore.repository.catalog import Catalog
+from tritoncore.repository.entry import Entry
 from tritoncore.repository.loader import Load, Loader
-from tritoncore.repository.sources import Sources
+from tritoncore.repository.locator import Locator
 from tritoncore.repository.threads import in_thread
+from tritoncore.sources import Fingerprint
 
 logger = logging.getLogger("tritoncore.repository")
 
@@ -20,9 +21,9 @@ Scan: TypeAlias = dict[tuple[str, str], Fingerprint | None]
 class Poller:
     """A change counts when two polls in a row see the same files, so a copy can finish first."""
 
-    def __init__(self, catalog: Catalog, sources: Sources, loader: Loader) -> None:
+    def __init__(self, catalog: Catalog, locator: Locator, loader: Loader) -> None:
         self._catalog = catalog
-        self._sources = sources
+        self._locator = locator
         self._loader = loader
         self._last: Scan | None = None
 
@@ -44,22 +45,27 @@ class Poller:
         for key, files in scan.items():
             if files is not None and files == last.get(key):
                 entry = self._catalog.entry(*key)
-                if not entry.operations and (files != entry.attempted or self._may_fit_now(entry)):
+                if not entry.operations and self._is_worth_loading(entry, files):
                     self._loader.load(entry, Load())
         for entry in self._catalog:
             key = entry.name, entry.namespace
-            if entry.attempted is not None and key not in scan and key not in last:
+            if entry.attempt and key not in scan and key not in last:
                 self._loader.unload(entry)
 
-    def _may_fit_now(self, entry: Entry) -> bool:
-        """An ensemble that failed gets another try whenever the models being served change."""
-        return bool(entry.failure) and entry.steps_tried_at not in (None, self._catalog.changes)
+    def _is_worth_loading(self, entry: Entry, files: Fingerprint) -> bool:
+        if entry.attempt is None or entry.attempt.files != files:
+            return True
+        # An ensemble that failed gets another try whenever the models being served change.
+        return bool(entry.failure) and entry.attempt.steps_tried_at not in (
+            None,
+            self._catalog.changes,
+        )
 
     def _scan(self) -> Scan:
         scan: Scan = {}
-        for store in self._sources.stores:
+        for store in self._locator.stores:
             for name in store.names():
-                key = name, self._sources.namespace(store)
+                key = name, self._locator.namespace(store)
                 try:
                     # A name in two repositories has no files of its own. Its load says why.
                     scan[key] = {} if key in scan else store.fingerprint(name)

@@ -20,13 +20,13 @@ from tritoncore.config.options import ModelOptions
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
 from tritoncore.plugins import Plugins
-from tritoncore.repository import layout
+from tritoncore.repository import folders
 from tritoncore.repository.agents import run_agents
-from tritoncore.repository.layout import Fingerprint
 from tritoncore.repository.paths import check_client_config
-from tritoncore.repository.stores import Store, uploaded_folder
+from tritoncore.repository.stores.local import uploaded_folder
 from tritoncore.repository.threads import in_thread
 from tritoncore.settings import Settings
+from tritoncore.sources import Fingerprint, ModelStore
 
 logger = logging.getLogger("tritoncore.repository")
 
@@ -48,7 +48,7 @@ class Revision:
     def __init__(
         self,
         name: str,
-        store: Store | None,
+        store: ModelStore | None,
         files: Fingerprint,
         override: Override,
         settings: Settings,
@@ -64,18 +64,22 @@ class Revision:
         self._holders = 1
         self._warned: set[str] = set()
         with ExitStack() as stack:
-            source = store.fetch(name, files) if store else uploaded_folder(name, override.files)
+            source = (
+                uploaded_folder(name, override.files) if store is None else store.fetch(name, files)
+            )
             self.folder = stack.enter_context(source)
             # Nothing in an upload is the operator's word, whatever the file is called.
-            self.config_path = layout.config_path(self.folder, config_name) if store else None
+            self.config_path = (
+                None if store is None else folders.config_path(self.folder, config_name)
+            )
             self.config = self._read_config()
             if (folder := run_agents(self.config, self.folder, stack)) != self.folder:
                 self._move_to(folder, config_name)
             with self.locating_errors():
                 apply_defaults(self.config, name)
-                available = layout.version_numbers(self.folder)
-                self.versions = layout.select_versions(self.config, available)
-                resolve_backend(self.config, layout.version_file_names(self.folder))
+                available = folders.version_numbers(self.folder)
+                self.versions = folders.select_versions(self.config, available)
+                resolve_backend(self.config, folders.version_file_names(self.folder))
             self.validate(self.config, complete=False)
             self.options = ModelOptions.read(self.config, settings)
             self._stack = stack.pop_all()
@@ -129,5 +133,5 @@ class Revision:
 
     def _move_to(self, folder: Path, config_name: str) -> None:
         self.folder = folder
-        if self.override_config is None and (path := layout.config_path(folder, config_name)):
+        if self.override_config is None and (path := folders.config_path(folder, config_name)):
             self.config_path, self.config = path, read_config(path)

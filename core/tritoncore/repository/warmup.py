@@ -10,7 +10,7 @@ from tritoncore.config.schema import ModelConfig, ModelInput, ModelWarmup
 from tritoncore.config.tensors import translate
 from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest
-from tritoncore.repository.layout import read_file
+from tritoncore.repository.folders import read_file
 from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, Array, from_raw, zeros
 
 
@@ -21,9 +21,9 @@ class Sample:
     rows: int
     row: dict[str, Array]
 
-    def requests(self, model_name: str, version: int) -> list[InferRequest]:
+    def requests(self, model_name: str, version: str) -> list[InferRequest]:
         """One batch. As in Triton, each of its rows is a request."""
-        return [InferRequest(model_name, dict(self.row), str(version)) for _ in range(self.rows)]
+        return [InferRequest(model_name, dict(self.row), version) for _ in range(self.rows)]
 
 
 def read_samples(folder: Path, config: ModelConfig) -> list[Sample]:

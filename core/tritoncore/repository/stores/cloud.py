@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tritoncore.errors import Code, ServingError
-from tritoncore.repository import buckets, layout
-from tritoncore.repository.layout import Fingerprint
+from tritoncore.repository import folders
 from tritoncore.repository.paths import inside
+from tritoncore.sources import Fingerprint
 
 logger = logging.getLogger("tritoncore.repository")
 
-_MOUNT_VARIABLES = {
-    "s3": "TRITON_AWS_MOUNT_DIRECTORY",
-    "gs": "TRITON_GCS_MOUNT_DIRECTORY",
-    "as": "TRITON_AZURE_MOUNT_DIRECTORY",
+_EXTRA_AND_MOUNT_VARIABLE = {
+    "s3": ("s3", "TRITON_AWS_MOUNT_DIRECTORY"),
+    "gs": ("gcs", "TRITON_GCS_MOUNT_DIRECTORY"),
+    "as": ("azure", "TRITON_AZURE_MOUNT_DIRECTORY"),
 }
 _PARALLEL_DOWNLOADS = 4
 _PROGRESS_SECS = 5.0
@@ -38,19 +38,29 @@ class CloudStore:
 
     def __init__(self, location: str) -> None:
         self.location = location
-        self._scratch = os.environ.get(_MOUNT_VARIABLES[location.partition(":")[0]]) or None
+        scheme = location.partition(":")[0]
+        extra, mount_variable = _EXTRA_AND_MOUNT_VARIABLE[scheme]
+        try:
+            from tritoncore.repository.stores import buckets
+        except ModuleNotFoundError as error:
+            raise ServingError(
+                f"{scheme}:// repositories need the package {error.name}; in a checkout of "
+                f"tritoncore, run `pip install '.[{extra}]'`",
+                Code.UNSUPPORTED,
+            ) from None
+        self._scratch = os.environ.get(mount_variable) or None
         self._latest: dict[str, tuple[Path, Fingerprint]] = {}
         with self._reporting("connect to"):
             self._bucket = buckets.connect(location)
 
     def names(self) -> list[str]:
         with self._reporting("list"):
-            folders = self._bucket.list_with_delimiter()["common_prefixes"]
-        return sorted(filter(layout.is_listed, folders))
+            found = self._bucket.list_with_delimiter()["common_prefixes"]
+        return sorted(filter(folders.is_listed, found))
 
     def has(self, name: str) -> bool:
         with self._reporting(f"look for '{name}' in"):
-            return layout.is_listed(name) and any(self._bucket.list(name, chunk_size=1))
+            return folders.is_listed(name) and any(self._bucket.list(name, chunk_size=1))
 
     def fingerprint(self, name: str) -> Fingerprint:
         with self._reporting(f"list '{name}' in"):
@@ -63,10 +73,10 @@ class CloudStore:
                 if item["path"] != name and "__pycache__" not in item["path"].split("/")
             }
         # Tools mark a folder with an empty object, whose closing slash obstore drops.
-        folders = {str(parent) for path in objects for parent in Path(path).parents}
-        folders |= set(filter(layout.is_version, objects))
+        directories = {str(parent) for path in objects for parent in Path(path).parents}
+        directories |= set(filter(folders.is_version, objects))
         return {
-            path + "/" if path in folders else path: None if path in folders else stamp
+            path + "/" if path in directories else path: None if path in directories else stamp
             for path, stamp in objects.items()
         }
 

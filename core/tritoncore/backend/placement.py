@@ -3,15 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
+from tritoncore.backend.contexts import Backend, DeviceKind
 from tritoncore.config.schema import ModelConfig, ModelInstanceGroup
 from tritoncore.devices.gpus import Gpu, inventory
 from tritoncore.errors import invalid
 from tritoncore.settings import Settings
-
-if TYPE_CHECKING:
-    from tritoncore.backend.contexts import Backend, DeviceKind
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +19,13 @@ class Placement:
     name: str
     """Unique in the model, and the same whatever the group's `count`."""
     group: ModelInstanceGroup
-    kind: "DeviceKind"
+    kind: DeviceKind
     device_id: int | None
     gpu_uuid: str
     model_filename: str
 
 
-def place(config: ModelConfig, backend: "Backend", settings: Settings) -> list[Placement]:
+def place(config: ModelConfig, backend: Backend, settings: Settings) -> list[Placement]:
     """Fills in `config.instance_group`. It may start the CUDA driver, so keep it off the loop."""
     if not config.instance_group:
         config.instance_group.add(name=config.name)
@@ -57,9 +55,9 @@ def place(config: ModelConfig, backend: "Backend", settings: Settings) -> list[P
 
 
 def _complete(
-    config: ModelConfig, group: ModelInstanceGroup, backend: "Backend", settings: Settings
+    config: ModelConfig, group: ModelInstanceGroup, backend: Backend, settings: Settings
 ) -> list[Gpu]:
-    """Settles the group's kind, count and GPUs."""
+    """Fills in the group's kind, count and GPUs."""
     subject = f"instance group '{group.name}' of model '{config.name}'"
     minimum = settings.min_supported_compute_capability
     kinds = backend.device_kinds
@@ -111,7 +109,7 @@ def _complete(
     return [usable[ordinal] for ordinal in group.gpus]
 
 
-def _kind(group: ModelInstanceGroup) -> "DeviceKind":
+def _kind(group: ModelInstanceGroup) -> DeviceKind:
     return cast("DeviceKind", ModelInstanceGroup.Kind.Name(group.kind).removeprefix("KIND_"))
 
 

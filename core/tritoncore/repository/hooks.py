@@ -6,24 +6,9 @@ from tritoncore.backend import API_VERSION
 from tritoncore.errors import Code, ServingError
 
 
-def check_api_version(plugin: object, what: str) -> None:
-    version = getattr(plugin, "API_VERSION", None)
-    if version is None:
-        raise ServingError(
-            f"{what} does not say which plugin API it was written for; "
-            f"add `API_VERSION = {API_VERSION}` to its module",
-            Code.UNSUPPORTED,
-        )
-    if version != API_VERSION:
-        raise ServingError(
-            f"{what} was written for version {version!r} of the plugin API, but this server has "
-            f"version {API_VERSION}; install a release of it that matches",
-            Code.UNSUPPORTED,
-        )
-
-
 def hooks_of(plugin: object, spec: type, required: str, what: str) -> pluggy.HookRelay:
     """Gives the plugin a manager of its own, so that its faults touch no other."""
+    _check_api_version(plugin, what)
     manager = pluggy.PluginManager("tritoncore")
     manager.add_hookspecs(spec)
     try:
@@ -37,3 +22,19 @@ def hooks_of(plugin: object, spec: type, required: str, what: str) -> pluggy.Hoo
             "@tritoncore.backend.hookimpl"
         )
     return manager.hook
+
+
+def _check_api_version(plugin: object, what: str) -> None:
+    version = getattr(plugin, "API_VERSION", None)
+    if version is None:
+        raise ServingError(
+            f"{what} does not say which plugin API it was written for; "
+            f"add `API_VERSION = {API_VERSION}` to its module",
+            Code.UNSUPPORTED,
+        )
+    if version != API_VERSION:
+        raise ServingError(
+            f"{what} was written for version {version!r} of the plugin API, but this server has "
+            f"version {API_VERSION}; install a release of it that matches",
+            Code.UNSUPPORTED,
+        )

@@ -1,27 +1,29 @@
 """Finds models by name across all the repositories."""
 
 from tritoncore.errors import Code, ServingError, invalid
-from tritoncore.repository.entry import Catalog, Entry
+from tritoncore.repository.catalog import Catalog
+from tritoncore.repository.entry import Entry
 from tritoncore.repository.paths import check_model_name
-from tritoncore.repository.stores import Store, open_store
+from tritoncore.repository.stores import open_store
 from tritoncore.repository.threads import in_thread
 from tritoncore.settings import Settings
+from tritoncore.sources import ModelStore
 
 
-class Sources:
+class Locator:
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self._settings = settings
         self._catalog = catalog
-        self.stores: list[Store] = []
+        self.stores: list[ModelStore] = []
 
     async def open(self) -> None:
         for location in dict.fromkeys(map(str, self._settings.model_repository)):
             self.stores.append(await in_thread(open_store, location))
 
-    def namespace(self, store: Store) -> str:
+    def namespace(self, store: ModelStore) -> str:
         return store.location if self._settings.model_namespacing else ""
 
-    async def listing(self) -> list[tuple[str, Store]]:
+    async def listing(self) -> list[tuple[str, ModelStore]]:
         """Each model's name, with a store that has it."""
         return await in_thread(lambda: [(n, store) for store in self.stores for n in store.names()])
 
@@ -34,7 +36,7 @@ class Sources:
         namespaces = dict.fromkeys(map(self.namespace, stores))
         return [self._catalog.entry(name, namespace) for namespace in namespaces]
 
-    async def store_of(self, entry: Entry) -> Store:
+    async def store_of(self, entry: Entry) -> ModelStore:
         stores = await self._holding(entry.name)
         stores = [store for store in stores if self.namespace(store) == entry.namespace]
         if not stores:
@@ -49,5 +51,5 @@ class Sources:
     def absent(self, name: str) -> ServingError:
         return ServingError(f"no model repository has a folder named '{name}'", Code.NOT_FOUND)
 
-    async def _holding(self, name: str) -> list[Store]:
+    async def _holding(self, name: str) -> list[ModelStore]:
         return await in_thread(lambda: [store for store in self.stores if store.has(name)])

@@ -4,17 +4,14 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from tritoncore.config.schema import ModelConfig
+from tritoncore.config.source import decode_text
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore.repository.paths import inside
+from tritoncore.sources import Fingerprint
 
 CONFIG_FILE = "config.pbtxt"
-
-Fingerprint: TypeAlias = dict[str, object]
-"""For each path in a model's folder, a value that changes when its content does."""
-
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
@@ -80,9 +77,8 @@ def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:
     for output in config.output:
         if output.label_filename:
             what = f"the label_filename of output '{output.name}'"
-            text = read_file(folder, output.label_filename, what).decode("utf-8-sig", "replace")
-            lines = text.removesuffix("\n").split("\n")
-            labels[output.name] = [line.removesuffix("\r") for line in lines]
+            text = decode_text(read_file(folder, output.label_filename, what), "replace")
+            labels[output.name] = text.removesuffix("\n").split("\n")
     return labels
 
 

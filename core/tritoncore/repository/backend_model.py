@@ -1,0 +1,190 @@
+"""One version of a model as its backend holds it: the model's context, and its instances."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, TypeAlias, cast
+
+from tritoncore.backend import Instance, InstanceContext, Services
+from tritoncore.backend.placement import Placement, place
+from tritoncore.config import apply_defaults
+from tritoncore.config.schema import ModelInstanceGroup
+from tritoncore.errors import ServingError, as_serving_error
+from tritoncore.repository import folders, warmup
+from tritoncore.repository.backends import Backends
+from tritoncore.repository.initial_state import read_initial_state
+from tritoncore.repository.revision import Revision
+from tritoncore.repository.services import ModelServices, WaitingFor
+from tritoncore.repository.threads import finish_all, in_thread
+from tritoncore.scheduling import InstanceRunner, Runtime, ServedModel, remove_instance, warm_up
+
+logger = logging.getLogger("tritoncore.repository")
+
+Removal: TypeAlias = Coroutine[Any, Any, None]
+"""Lets an instance finish its work, and closes it."""
+
+
+class BackendModel:
+    """Made on a loading thread, where it enters `tritoncore_model`, and then used on the loop."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        backends: Backends,
+        revision: Revision,
+        number: int,
+        waiting_for: WaitingFor,
+    ) -> None:
+        self._runtime = runtime
+        self._backend = backend = backends.open(revision.config)
+        self._services = ModelServices(backend.context.services, waiting_for)
+        self._runners: dict[str, tuple[Placement, InstanceRunner]] = {}
+        self._stack = ExitStack()
+        folder, settings = revision.folder, runtime.settings
+        self._context = context = backend.model_context(
+            revision.name, folder / str(number), revision.config, settings
+        )
+        context.backend = replace(backend.context, services=cast("Services", self._services))
+        # A missing GPU or label file is found before the slow part.
+        place(deepcopy(context.config), backend.traits, settings)
+        folders.read_labels(folder, context.config)
+        try:
+            if (lifetime := backend.hooks.tritoncore_model(model=context)) is not None:
+                with revision.locating_errors():
+                    context.state = self._stack.enter_context(lifetime)
+            config = context.config
+            apply_defaults(config, revision.name)
+            revision.validate(config, complete=True)
+            self._placements = place(config, backend.traits, settings)
+            self._samples = warmup.read_samples(folder, config)
+            self._parts: dict[str, Any] = {
+                "labels": folders.read_labels(folder, config),
+                "batch_rule": backend.batch_rule(context),
+                "allocator": backend.hooks.tritoncore_allocator(model=context),
+                "initial_state": read_initial_state(config, folder),
+            }
+        except BaseException:
+            self._leave_model()
+            raise
+
+    def serve(self, namespace: str) -> ServedModel:
+        name, version, config = self._context.name, self._context.version, self._context.config
+        return ServedModel(self._runtime, name, version, config, namespace=namespace, **self._parts)
+
+    async def close(self) -> None:
+        try:
+            await finish_all(runner.close() for _, runner in self._runners.values())
+        except Exception:
+            logger.exception("model '%s' failed to close", self._context.name)
+        finally:
+            await in_thread(self._leave_model)
+
+    def _leave_model(self) -> None:
+        try:
+            self._stack.close()
+        except BaseException:
+            logger.exception("model '%s' failed to close", self._context.name)
+        # The contexts are in reference cycles, and a model's memory must not wait for those.
+        self._context.state, self._parts = None, {}
+
+    async def regroup(
+        self, served: ServedModel, groups: Iterable[ModelInstanceGroup]
+    ) -> list[Removal]:
+        """Opens the instances that are new. If one fails, all stays as it was."""
+        config = deepcopy(self._context.config)
+        del config.instance_group[:]
+        config.instance_group.extend(groups)
+        placements = await in_thread(place, config, self._backend.traits, self._runtime.settings)
+        kept = {
+            new.name: self._runners[new.name]
+            for new in placements
+            if new.name in self._runners and _same_instance(self._runners[new.name][0], new)
+        }
+
+        before, previous = (self._context.config, self._placements), self._runners
+        self._context.config, self._placements, self._runners = config, placements, dict(kept)
+        try:
+            await self.add_instances(served)
+        except Exception:
+            added = [runner for name, (_, runner) in self._runners.items() if name not in kept]
+            (self._context.config, self._placements), self._runners = before, previous
+            await asyncio.gather(*(self._remove(served, runner) for runner in added))
+            self._services.load_is_waiting = False
+            raise
+        served.config = config
+        return [
+            self._remove(served, old) for name, (_, old) in previous.items() if name not in kept
+        ]
+
+    async def _remove(self, served: ServedModel, runner: InstanceRunner) -> None:
+        await remove_instance(served, runner, self._runtime.settings.model_drain_timeout_secs)
+        try:
+            await runner.close()
+        except Exception:
+            logger.exception("an instance of model '%s' failed to close", served.name)
+
+    async def add_instances(self, served: ServedModel) -> None:
+        """Opens and warms those that are missing. None takes requests until all are ready."""
+        missing = [each for each in self._placements if each.name not in self._runners]
+        self._services.load_is_waiting = True
+        await finish_all(self._open_instance(served, each) for each in missing)
+        self._services.load_is_waiting = False
+        for placement in missing:
+            if not placement.group.passive:
+                served.add_instance(self._runners[placement.name][1])
+
+    async def _open_instance(self, served: ServedModel, placement: Placement) -> None:
+        runner = InstanceRunner(
+            self._runtime,
+            placement.name,
+            placement.group,
+            device_id=placement.device_id,
+            gpu_uuid=placement.gpu_uuid,
+            accepts_device_tensors=self._backend.traits.accepts_device_tensors,
+        )
+        context = InstanceContext(
+            model=self._context,
+            name=placement.name,
+            group=placement.group,
+            kind=placement.kind,
+            device_id=placement.device_id,
+            gpu_uuid=placement.gpu_uuid,
+            model_file=self._context.directory / placement.model_filename,
+            threads=max(1, self._backend.context.cpu_budget // len(self._placements)),
+            health=runner,
+        )
+
+        def lifetime() -> AbstractContextManager[Instance]:
+            manager = self._backend.hooks.tritoncore_instance(instance=context)
+            if not isinstance(manager, AbstractContextManager):
+                raise ServingError(
+                    f"tritoncore_instance of the backend '{self._backend.context.name}' must "
+                    "return a context manager; put @contextlib.contextmanager under @hookimpl"
+                )
+            return manager
+
+        await runner.open(lifetime)
+        self._runners[placement.name] = placement, runner
+        if not placement.group.passive:
+            await self._warm_up(served, runner)
+
+    async def _warm_up(self, served: ServedModel, runner: InstanceRunner) -> None:
+        for sample in self._samples:
+            try:
+                for _ in range(sample.count):
+                    await warm_up(served, runner, sample.requests(served.name, served.version))
+            except Exception as error:
+                cause = as_serving_error(error)
+                message = f"warm-up sample '{sample.name}' failed: {cause.message}"
+                raise ServingError(message, cause.code) from error
+
+
+def _same_instance(old: Placement, new: Placement) -> bool:
+    groups = deepcopy(old.group), deepcopy(new.group)
+    for group in groups:
+        group.ClearField("count")
+        group.ClearField("gpus")
+    return groups[0] == groups[1] and old.device_id == new.device_id
