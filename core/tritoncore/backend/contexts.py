@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
+from tritoncore.backend.loading import Loading
 from tritoncore.backend.services import Services
 from tritoncore.config.schema import ModelConfig, ModelInstanceGroup
 
@@ -57,6 +58,8 @@ class ModelContext:
     """Writes to the server's log under the model's name."""
     state: Any = None
     """What `tritoncore_model` yielded."""
+    loading: Loading = field(default_factory=Loading)
+    """Read it anew for each wait: adding instances later is another load."""
 
     @property
     def parameters(self) -> dict[str, str]:
