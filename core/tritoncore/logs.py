@@ -8,13 +8,14 @@ import logging
 import logging.handlers
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from tritoncore.errors import invalid
 
-FORMATS = ("default", "ISO8601", "json")
 _MODEL_LOGGERS = "tritoncore.model."
 # What could end a line, drive a terminal, reverse the text or fail to encode.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -26,8 +27,8 @@ class LogSettings:
     log_info: bool = True
     log_warning: bool = True
     log_error: bool = True
-    log_verbose_level: int = 0
-    log_format: str = "default"
+    log_verbose_level: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
+    log_format: Literal["default", "ISO8601", "json"] = "default"
 
 
 # One for the process, like the `logging` module's own state.
@@ -57,21 +58,14 @@ def get_log_settings() -> dict[str, Any]:
 def update_log_settings(changes: Mapping[str, Any]) -> dict[str, Any]:
     """All or nothing."""
     current = get_log_settings()
-    for name, value in changes.items():
-        if name not in current:
-            raise invalid(f"there is no log setting {name!r:.80}; use {', '.join(current)}")
-        if name == "log_file":
-            if value != current[name]:
-                raise invalid("log_file cannot be set over the network; use --log-file")
-        elif name == "log_format":
-            if value not in FORMATS:
-                raise invalid(f"log_format must be one of {', '.join(FORMATS)}, not {value!r:.80}")
-        elif name == "log_verbose_level":
-            if type(value) is not int or not 0 <= value < 2**32:
-                raise invalid(f"{name} must be a whole number of at least 0, not {value!r:.80}")
-        elif not isinstance(value, bool):
-            raise invalid(f"{name} must be true or false, not {value!r:.80}")
-    _apply(replace(_settings, **changes))
+    for name in changes.keys() - current.keys():
+        raise invalid(f"there is no log setting {name!r:.80}; use {', '.join(current)}")
+    if changes.get("log_file", _settings.log_file) != _settings.log_file:
+        raise invalid("log_file cannot be set over the network; use --log-file")
+    try:
+        _apply(msgspec.convert({**current, **changes}, LogSettings))
+    except msgspec.ValidationError as error:
+        raise invalid(f"a log setting has a bad value: {error}") from None
     return get_log_settings()
 
 

@@ -1,13 +1,90 @@
 """The flags of `tritoncore serve` that no frontend owns."""
 
 import argparse
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import Field, fields
+from typing import Any, Literal, get_args, get_origin
 
-from tritoncore import logs
-from tritoncore.flags import Group, add_no_effect, add_refused, add_switch, integer, number
+from tritoncore.flags import add_no_effect, add_refused, add_switch, integer, number
+from tritoncore.logs import LogSettings
+from tritoncore.messages import Window
 from tritoncore.settings import Settings
 
-_DEFAULTS = Settings()
+# Each flag's type and default are those of the field of its name, in `Settings` or `LogSettings`.
+_FLAGS = {
+    "model repository": {
+        "--model-repository PATH": "A folder of models, or an address: s3://, gs://, as:// or a "
+        "plugin's. Required.",
+        "--model-control-mode": "Load every model once, follow changes to the repository, or load "
+        "on request.",
+        "--load-model NAME": "In explicit mode, load this at start-up; * is all.",
+        "--repository-poll-secs SECS": "In poll mode, how often to look.",
+        "--exit-on-error": "Exit if a model fails to load at start-up.",
+        "--strict-readiness": "Report ready only while every model is.",
+        "--disable-auto-complete-config": "Require complete config files.",
+        "--model-config-name NAME": "Prefer a model's configs/NAME.pbtxt to its config.pbtxt.",
+        "--model-namespacing": "Let models in different repositories share a name.",
+        "--model-load-thread-count N": "How many models load at once.",
+        "--model-load-retry-count N": "How often to retry a failed load.",
+        "--model-drain-timeout-secs SECS": "How long a replaced or unloaded model may take to "
+        "finish its requests and sequences.",
+        "--allow-model-upload": "In explicit mode, let a load request carry model files, which can "
+        "run code.",
+        "--load-on-demand": "In explicit mode, load a model at its first request.",
+        "--unload-idle-secs SECS": "Unload a model that has had no work for this long; 0 never "
+        "does.",
+    },
+    "server": {
+        "--id NAME": "The name in the server's metadata.",
+        "--exit-timeout-secs SECS": "The longest a shutdown may take, the exit delay included.",
+        "--exit-delay-secs SECS": "After SIGTERM, report not ready and keep serving for this long.",
+        "--execute-timeout-secs SECS": "Fail a batch that runs for longer than this; 0 is no "
+        "limit.",
+    },
+    "scheduling and memory": {
+        "--rate-limit": "Whether instances wait for the resources that their configs name.",
+        "--rate-limit-resource NAME:COUNT[:DEVICE]": "How much of a resource there is; otherwise "
+        "the most that one instance needs.",
+        "--staged-batches N": "How many batches a model forms ahead of its instances. (default: "
+        "twice their number)",
+        "--stream-window-count N": "How many responses of one stream may be unread before its "
+        "model waits.",
+        "--stream-window-bytes BYTES": "How many bytes of one stream may be unread before its "
+        "model waits.",
+        "--stalled-reader-timeout-secs SECS": "Cancel a stream whose window has been full for this "
+        "long; 0 never does.",
+        "--max-held-bytes BYTES": "Refuse new requests while those held add up to this size.",
+        "--cache-config local,size=BYTES": "Turn on the response cache.",
+        "--allow-client-shm": "Let clients register system and CUDA shared memory.",
+    },
+    "backends and devices": {
+        "--backend-config [BACKEND,]KEY=VALUE": "A setting for one backend, or for all.",
+        "--backend-directory PATH": "Where to find Python-based backends.",
+        "--cpu-budget CPUS": "How many CPUs to size thread pools for; 0 reads the affinity mask "
+        "and cgroup quota.",
+        "--gpu-fallback-to-cpu": "Without a GPU, run KIND_GPU groups on the CPU.",
+        "--min-supported-compute-capability X.Y": "Leave older GPUs unused.",
+    },
+    "logging": {
+        "--log-verbose LEVEL": "1 or more also logs verbose messages.",
+        "--log-info": "Log info messages.",
+        "--log-warning": "Log warning messages.",
+        "--log-error": "Log error messages.",
+        "--log-format": "How each record is written.",
+        "--log-file PATH": "Log here, not to stderr.",
+    },
+    "metrics and tracing": {
+        "--allow-metrics": "Serve Prometheus metrics.",
+        "--allow-gpu-metrics": "Include the GPUs' readings.",
+        "--allow-cpu-metrics": "Include the CPU's and the memory's readings.",
+        "--metrics-interval-ms MS": "How long a reading is reused.",
+        "--metrics-config KEY=VALUE": "counter_latencies (true), histogram_latencies (true), "
+        "summary_latencies (false) or summary_quantiles.",
+        "--trace-config [MODE,]KEY=VALUE": "level (OFF), rate (1000), count (-1) or mode (triton); "
+        "for triton, file or log-frequency; for opentelemetry, url, resource, bsp_max_queue_size, "
+        "bsp_schedule_delay or bsp_max_export_batch_size.",
+    },
+}
 _NO_EFFECT = {
     "--pinned-memory-pool-byte-size": "that pool grows on demand, up to a fixed 256 MiB",
     "--cuda-memory-pool-byte-size": "each GPU's pool grows on demand",
@@ -25,13 +102,46 @@ _CLOUD_ENDPOINTS = {
 }
 
 
+def _verbosity(text: str) -> int:
+    """Scripts written for older Tritons give this flag as a boolean."""
+    return integer()({"true": "1", "false": "0"}.get(text.lower(), text))
+
+
+# For the flags that have no field of their own, or take less than its type allows.
+_EXCEPTIONS: dict[str, dict[str, Any]] = {
+    "--model-load-thread-count": {"type": integer(1)},
+    "--max-held-bytes": {"type": integer(1)},
+    "--stream-window-count": {"type": integer(1), "default": Window().count},
+    "--stream-window-bytes": {"type": integer(1), "default": Window().nbytes},
+    "--cache-config": {"action": "append", "default": []},
+    "--log-verbose": {"type": _verbosity, "nargs": "?", "const": 1, "default": 0},
+    "--log-format": {"type": str},
+}
+
+
 def add_core_flags(parser: argparse.ArgumentParser) -> None:
-    _add_repository(parser.add_argument_group("model repository"))
-    _add_server(parser.add_argument_group("server"))
-    _add_scheduling(parser.add_argument_group("scheduling and memory"))
-    _add_backends(parser.add_argument_group("backends and devices"))
-    _add_logging(parser.add_argument_group("logging"))
-    _add_monitoring(parser.add_argument_group("metrics and tracing"))
+    by_name = {field.name: field for field in (*fields(Settings), *fields(LogSettings))}
+    for title, flags in _FLAGS.items():
+        group = parser.add_argument_group(title)
+        for usage, help in flags.items():
+            flag, _, metavar = usage.partition(" ")
+            field = by_name.get(flag.removeprefix("--").replace("-", "_"))
+            if field and field.type is bool:
+                add_switch(group, flag, bool(field.default), help)
+                continue
+            options = (_options_for(field) if field else {}) | _EXCEPTIONS.get(flag, {})
+            help += " Repeatable." if "action" in options else ""
+            aliases = ["--model-store"] if flag == "--model-repository" else []
+            group.add_argument(flag, *aliases, metavar=metavar or None, help=help, **options)
+
+
+def _options_for(field: Field[Any]) -> dict[str, Any]:
+    if get_origin(field.type) in (Sequence, Mapping):
+        return {"action": "append", "default": []}
+    if get_origin(field.type) is Literal:
+        return {"type": str.lower, "choices": get_args(field.type), "default": field.default}
+    parsers: dict[Any, Any] = {str: str, float: number, int: integer(), int | None: integer()}
+    return {"type": parsers[field.type], "default": field.default}
 
 
 def add_legacy_flags(parser: argparse.ArgumentParser) -> None:
@@ -62,199 +172,3 @@ def add_legacy_flags(parser: argparse.ArgumentParser) -> None:
         add_refused(group, f"--allow-{prefix}", why)
         for setting in settings:
             add_no_effect(group, f"--{prefix}-{setting}", why)
-
-
-def _default(flag: str) -> Any:
-    return getattr(_DEFAULTS, flag.removeprefix("--").replace("-", "_"))
-
-
-def _switch(group: Group, flag: str, help: str) -> None:
-    add_switch(group, flag, _default(flag), help)
-
-
-def _value(group: Group, flag: str, type: Any, metavar: str, help: str) -> None:
-    group.add_argument(flag, type=type, default=_default(flag), metavar=metavar, help=help)
-
-
-def _seconds(group: Group, flag: str, help: str) -> None:
-    _value(group, flag, number, "SECS", help)
-
-
-def _choice(group: Group, flag: str, choices: tuple[str, ...], help: str) -> None:
-    group.add_argument(flag, type=str.lower, choices=choices, default=_default(flag), help=help)
-
-
-def _repeated(group: Group, flag: str, metavar: str, help: str, *aliases: str) -> None:
-    group.add_argument(
-        flag, *aliases, action="append", default=[], metavar=metavar, help=f"{help} Repeatable."
-    )
-
-
-def _add_repository(group: Group) -> None:
-    _repeated(
-        group,
-        "--model-repository",
-        "PATH",
-        "A folder of models, or an address: s3://, gs://, as:// or a plugin's. Required.",
-        "--model-store",
-    )
-    _choice(
-        group,
-        "--model-control-mode",
-        ("none", "poll", "explicit"),
-        "Load every model once, follow changes to the repository, or load on request.",
-    )
-    _repeated(group, "--load-model", "NAME", "In explicit mode, load this at start-up; * is all.")
-    _seconds(group, "--repository-poll-secs", "In poll mode, how often to look.")
-    _switch(group, "--exit-on-error", "Exit if a model fails to load at start-up.")
-    _switch(group, "--strict-readiness", "Report ready only while every model is.")
-    _switch(group, "--disable-auto-complete-config", "Require complete config files.")
-    _value(
-        group,
-        "--model-config-name",
-        str,
-        "NAME",
-        "Prefer a model's configs/NAME.pbtxt to its config.pbtxt.",
-    )
-    _switch(group, "--model-namespacing", "Let models in different repositories share a name.")
-    _value(group, "--model-load-thread-count", integer(1), "N", "How many models load at once.")
-    _value(group, "--model-load-retry-count", integer(), "N", "How often to retry a failed load.")
-    _seconds(
-        group,
-        "--model-drain-timeout-secs",
-        "How long a replaced or unloaded model may take to finish its requests and sequences.",
-    )
-    _switch(
-        group,
-        "--allow-model-upload",
-        "In explicit mode, let a load request carry model files, which can run code.",
-    )
-    _switch(group, "--load-on-demand", "In explicit mode, load a model at its first request.")
-    _seconds(
-        group,
-        "--unload-idle-secs",
-        "Unload a model that has had no work for this long; 0 never does.",
-    )
-
-
-def _add_server(group: Group) -> None:
-    _value(group, "--id", str, "NAME", "The name in the server's metadata.")
-    _seconds(
-        group, "--exit-timeout-secs", "The longest a shutdown may take, the exit delay included."
-    )
-    _seconds(
-        group,
-        "--exit-delay-secs",
-        "After SIGTERM, report not ready and keep serving for this long.",
-    )
-    _seconds(
-        group,
-        "--execute-timeout-secs",
-        "Fail a batch that runs for longer than this; 0 is no limit.",
-    )
-
-
-def _add_scheduling(group: Group) -> None:
-    _choice(
-        group,
-        "--rate-limit",
-        ("off", "execution_count"),
-        "Whether instances wait for the resources that their configs name.",
-    )
-    _repeated(
-        group,
-        "--rate-limit-resource",
-        "NAME:COUNT[:DEVICE]",
-        "How much of a resource there is; otherwise the most that one instance needs.",
-    )
-    _value(
-        group,
-        "--staged-batches",
-        integer(),
-        "N",
-        "How many batches a model forms ahead of its instances. (default: twice their number)",
-    )
-    window = _DEFAULTS.stream_window
-    for flag, default, metavar, what in [
-        ("--stream-window-count", window.count, "N", "responses"),
-        ("--stream-window-bytes", window.nbytes, "BYTES", "bytes"),
-    ]:
-        help = f"How many {what} of one stream may be unread before its model waits."
-        group.add_argument(flag, type=integer(1), default=default, metavar=metavar, help=help)
-    _seconds(
-        group,
-        "--stalled-reader-timeout-secs",
-        "Cancel a stream whose window has been full for this long; 0 never does.",
-    )
-    _value(
-        group,
-        "--max-held-bytes",
-        integer(1),
-        "BYTES",
-        "Refuse new requests while those held add up to this size.",
-    )
-    _repeated(group, "--cache-config", "local,size=BYTES", "Turn on the response cache.")
-    add_switch(
-        group, "--allow-client-shm", False, "Let clients register system and CUDA shared memory."
-    )
-
-
-def _add_backends(group: Group) -> None:
-    _repeated(
-        group, "--backend-config", "[BACKEND,]KEY=VALUE", "A setting for one backend, or for all."
-    )
-    _value(group, "--backend-directory", str, "PATH", "Where to find Python-based backends.")
-    _value(
-        group,
-        "--cpu-budget",
-        integer(),
-        "CPUS",
-        "How many CPUs to size thread pools for; 0 reads the affinity mask and cgroup quota.",
-    )
-    _switch(group, "--gpu-fallback-to-cpu", "Without a GPU, run KIND_GPU groups on the CPU.")
-    _value(group, "--min-supported-compute-capability", number, "X.Y", "Leave older GPUs unused.")
-
-
-def _add_logging(group: Group) -> None:
-    group.add_argument(
-        "--log-verbose",
-        type=_verbosity,
-        nargs="?",
-        const=1,
-        default=0,
-        metavar="LEVEL",
-        help="1 or more also logs verbose messages.",
-    )
-    for level in ("info", "warning", "error"):
-        add_switch(group, f"--log-{level}", True, f"Log {level} messages.")
-    group.add_argument(
-        "--log-format", choices=logs.FORMATS, default="default", help="How each record is written."
-    )
-    group.add_argument("--log-file", default="", metavar="PATH", help="Log here, not to stderr.")
-
-
-def _verbosity(text: str) -> int:
-    """Scripts written for older Tritons give this flag as a boolean."""
-    return integer()({"true": "1", "false": "0"}.get(text.lower(), text))
-
-
-def _add_monitoring(group: Group) -> None:
-    _switch(group, "--allow-metrics", "Serve Prometheus metrics.")
-    _switch(group, "--allow-gpu-metrics", "Include the GPUs' readings.")
-    _switch(group, "--allow-cpu-metrics", "Include the CPU's and the memory's readings.")
-    _value(group, "--metrics-interval-ms", number, "MS", "How long a reading is reused.")
-    _repeated(
-        group,
-        "--metrics-config",
-        "KEY=VALUE",
-        "counter_latencies (true), histogram_latencies (true), summary_latencies (false) or "
-        "summary_quantiles.",
-    )
-    _repeated(
-        group,
-        "--trace-config",
-        "[MODE,]KEY=VALUE",
-        "level (OFF), rate (1000), count (-1) or mode (triton); for triton, file or "
-        "log-frequency; for opentelemetry, url, resource, bsp_max_queue_size, "
-        "bsp_schedule_delay or bsp_max_export_batch_size.",
-    )

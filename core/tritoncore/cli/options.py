@@ -9,6 +9,7 @@ from typing import Any
 from tritoncore.errors import invalid
 from tritoncore.logs import LogSettings
 from tritoncore.messages import Window
+from tritoncore.repository.manager import check_control_settings
 from tritoncore.settings import ResourceLimit, Settings
 
 _SCOPED_SETTING = re.compile(r"(?:([^,=]+),)?([^,=]+)=(.*)", re.DOTALL)
@@ -16,14 +17,8 @@ _RESOURCE = re.compile(r"([^:]+):([0-9]{1,18})(?::([0-9]{1,9}))?")
 
 
 def log_settings(options: argparse.Namespace) -> LogSettings:
-    return LogSettings(
-        log_file=options.log_file,
-        log_info=options.log_info,
-        log_warning=options.log_warning,
-        log_error=options.log_error,
-        log_verbose_level=options.log_verbose,
-        log_format=options.log_format,
-    )
+    values = vars(options) | {"log_verbose_level": options.log_verbose}
+    return LogSettings(**{field.name: values[field.name] for field in fields(LogSettings)})
 
 
 def core_settings(options: argparse.Namespace) -> Settings:
@@ -63,15 +58,11 @@ def idle_flag_warnings(settings: Settings) -> Iterator[str]:
 def _check(settings: Settings) -> None:
     if not settings.model_repository:
         raise invalid("--model-repository is required: give the folder that holds your models")
-    for flag in ("load_model", "load_on_demand"):
-        if getattr(settings, flag) and settings.model_control_mode != "explicit":
-            raise invalid(f"--{flag.replace('_', '-')} needs --model-control-mode=explicit")
+    check_control_settings(settings)
     if "*" in settings.load_model and len(settings.load_model) > 1:
         raise invalid("--load-model=* loads every model, so it must be the only --load-model")
     if settings.model_control_mode == "poll" and not settings.repository_poll_secs:
         raise invalid("--repository-poll-secs must be more than 0")
-    if re.search(r"[\s/\\]", settings.model_config_name):
-        raise invalid("--model-config-name must be a plain name, without spaces or slashes")
     if settings.exit_delay_secs and settings.exit_delay_secs >= settings.exit_timeout_secs:
         raise invalid("--exit-delay-secs must be less than --exit-timeout-secs, which includes it")
 

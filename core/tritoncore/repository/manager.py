@@ -86,7 +86,7 @@ class Repository:
     async def start(self) -> None:
         settings = self._settings
         try:
-            _check_settings(settings)
+            check_control_settings(settings)
             await self._locator.open()
         finally:
             self._opened.set()
@@ -233,7 +233,7 @@ async def _wait_for_swaps(entries: list[Entry]) -> None:
         await asyncio.wait(swaps, return_when=asyncio.FIRST_COMPLETED)
 
 
-def _check_settings(settings: Settings) -> None:
+def check_control_settings(settings: Settings) -> None:
     needing_explicit = {
         "--load-model": settings.load_model,
         "--load-on-demand": settings.load_on_demand,
@@ -243,4 +243,4 @@ def _check_settings(settings: Settings) -> None:
         if value and settings.model_control_mode != "explicit":
             raise invalid(f"{flag} needs --model-control-mode=explicit")
     if settings.model_config_name and not is_plain_name(settings.model_config_name):
-        raise invalid("--model-config-name must name a file in a model's configs folder")
+        raise invalid("--model-config-name must be a plain name, of a file in a model's configs")
