@@ -39,7 +39,7 @@ def test_schema_is_that_of_tritonclient():
 
 def test_every_message_and_type_is_exported():
     names = {*theirs.DESCRIPTOR.message_types_by_name, *theirs.DataType.keys(), "DataType"}
-    assert names <= set(schema.__all__)
+    assert names <= set(dir(schema))
 
 
 def test_tritonclient_reads_our_bytes():

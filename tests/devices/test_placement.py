@@ -80,7 +80,6 @@ def test_a_bad_id_lists_the_cards_and_does_not_blame_compute_capability(place):
         ("", {"gpus": (), "kinds": ("GPU",), "gpu_fallback_to_cpu": True}, "cannot run on the CPU"),
         ("kind: KIND_GPU", {"kinds": ("CPU",)}, "takes only KIND_CPU"),
         ("kind: KIND_CPU gpus: 0", {}, "cannot list 'gpus'"),
-        ('profile: "0"', {}, "only TensorRT"),
     ],
 )
 def test_refusals(place, text, options, words):

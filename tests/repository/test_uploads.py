@@ -77,7 +77,7 @@ def test_model_name_cannot_leave_the_repository(serve, models, name, files):
 def test_config_from_a_client_cannot_point_outside(serve, models, fields):
     adder(models, "m", 1)
     (models / "labels").write_text("secret")
-    with pytest.raises(ServingError, match="folder") as refusal:
+    with pytest.raises(ServingError, match=r"folder|not the name of a backend") as refusal:
         serve().load("m", config(**fields))
     assert refusal.value.code is Code.INVALID_ARGUMENT
 

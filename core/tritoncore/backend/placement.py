@@ -90,8 +90,6 @@ def _complete(
         )
     if group.count < 1:
         group.count = backend.default_cpu_instances if kind == "CPU" else 1
-    if group.profile and config.backend != "tensorrt":
-        raise invalid(f"{subject} sets 'profile', which only TensorRT models have")
     if kind != "GPU":
         if group.gpus:
             raise invalid(f"{subject} has KIND_{kind}, so it cannot list 'gpus'")

@@ -108,14 +108,8 @@ def _as_json(results: list[Checked], with_configs: bool) -> str:
     models = []
     for result in results:
         problems = [
-            {
-                "severity": problem.severity,
-                "file": str(problem.file),
-                "line": problem.line,
-                "text": problem.text,
-                "message": problem.message,
-                "fix": problem.fix,
-            }
+            {key: getattr(problem, key) for key in ("severity", "line", "text", "message", "fix")}
+            | {"file": str(problem.file)}
             for problem in result.problems
         ]
         model = {

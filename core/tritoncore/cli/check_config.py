@@ -5,24 +5,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tritoncore.config import (
-    ConfigError,
-    ModelConfig,
-    Problem,
-    Severity,
-    apply_defaults,
-    locate,
-    read_config,
-    resolve_backend,
-    validate_config,
-)
-from tritoncore.config.defaults import is_ensemble
-from tritoncore.config.problems import FieldPath
+from tritoncore.config import ModelConfig, locate, read_config, validate_config
+from tritoncore.config.defaults import apply_defaults, is_ensemble, resolve_backend
+from tritoncore.config.problems import ConfigError, FieldPath, Problem, Report, Severity
 from tritoncore.errors import as_serving_error
 
 
 @dataclass(eq=False)
-class Checked:
+class Checked(Report):
     name: str
     path: Path
     source: Path | None = None
@@ -42,12 +32,6 @@ class Checked:
             # Some rules run both before and after completion.
             if problem not in self.problems:
                 self.problems.append(problem)
-
-    def error(self, where: FieldPath, message: str, fix: str) -> None:
-        self.add([Problem(Severity.ERROR, message, fix, field=where)])
-
-    def warn(self, where: FieldPath, message: str, fix: str) -> None:
-        self.add([Problem(Severity.WARNING, message, fix, field=where)])
 
     @contextmanager
     def attempt(self, where: FieldPath = (), severity: Severity = Severity.ERROR) -> Iterator[None]:

@@ -62,11 +62,14 @@ class Report:
     def __init__(self) -> None:
         self.problems: list[Problem] = []
 
+    def add(self, problems: Iterable[Problem]) -> None:
+        self.problems += problems
+
     def error(self, field: FieldPath, message: str, fix: str) -> None:
-        self.problems.append(Problem(Severity.ERROR, message, fix, field=field))
+        self.add([Problem(Severity.ERROR, message, fix, field=field)])
 
     def warn(self, field: FieldPath, message: str, fix: str) -> None:
-        self.problems.append(Problem(Severity.WARNING, message, fix, field=field))
+        self.add([Problem(Severity.WARNING, message, fix, field=field)])
 
 
 def printable(text: str) -> str:

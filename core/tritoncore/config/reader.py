@@ -24,10 +24,7 @@ _SHELL_VARIABLE = re.compile(r"\$\w+")
 
 def read_config(path: Path) -> ModelConfig:
     """Read a config as it is written, with no defaults filled in and no rules checked."""
-    return parse_source(Source.read(path))
-
-
-def parse_source(source: Source) -> ModelConfig:
+    source = Source.read(path)
     if problems := _bad_bytes(source):
         raise ConfigError(problems[:_MOST_ERRORS])
     try:

@@ -87,20 +87,27 @@ def decode_text(content: bytes, errors: str) -> str:
     return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a\0")
 
 
-def locate(problems: Iterable[Problem], path: Path | None) -> list[Problem]:
-    """Give each problem the line of its field, or of the nearest block around it."""
+def locate(
+    problems: Iterable[Problem], path: Path | None, *, with_text_warnings: bool = False
+) -> list[Problem]:
+    """Give each problem the line of its field, or of the nearest block around it.
+
+    The text's own warnings are about what protobuf reads, without a word, as something else.
+    """
     problems = list(problems)
-    if path is None or not problems:
+    if path is None or not (problems or with_text_warnings):
         return problems
     try:
         source = Source.read(path)
     except ConfigError:
         return problems
-    lines = field_lines(source)
+    scan = _scan(source)
+    for line, message, fix in scan.warnings if with_text_warnings else ():
+        problems.append(replace(source.error(line, message, fix), severity=Severity.WARNING))
 
     def located(problem: Problem) -> Problem:
         for depth in range(len(problem.field), 0, -1):
-            if line := lines.get(problem.field[:depth]):
+            if line := scan.lines.get(problem.field[:depth]):
                 return replace(problem, file=path, line=line, text=source.quote(line))
         return replace(problem, file=path)
 
@@ -108,27 +115,6 @@ def locate(problems: Iterable[Problem], path: Path | None) -> list[Problem]:
         (problem if problem.file else located(problem) for problem in problems),
         key=lambda problem: problem.line or 0,
     )
-
-
-def repeated_keys(path: Path | None) -> list[Problem]:
-    """Protobuf keeps only the last entry with a map's key, and says nothing."""
-    if path is None:
-        return []
-    try:
-        source = Source.read(path)
-    except ConfigError:
-        return []
-    return [
-        Problem(
-            Severity.WARNING,
-            f"{name} has the key {shorten(repr(key))} more than once, so only the last counts",
-            "remove the others",
-            path,
-            line,
-            source.quote(line),
-        )
-        for name, key, line in _scan(source).repeats
-    ]
 
 
 @dataclass
@@ -140,20 +126,16 @@ class _Block:
     current: FieldDescriptor | None = None
     lines: dict[FieldPath, int] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
-    repeats: list[tuple[str, str | int, int]] = field(default_factory=list)
-    """The map, key and line of each entry, at any depth, that replaces an earlier one."""
+    warnings: list[tuple[int, str, str]] = field(default_factory=list)
+    """The line, message and fix of each, at any depth."""
 
     @property
     def is_map_entry(self) -> bool:
         return self.descriptor is not None and self.descriptor.GetOptions().map_entry
 
 
-def field_lines(source: Source) -> dict[FieldPath, int]:
-    """The line of every field in a text that protobuf accepts."""
-    return _scan(source).lines
-
-
 def _scan(source: Source) -> _Block:
+    """Finds the line of every field in a text that protobuf accepts."""
     stack = [_Block(ModelConfig.DESCRIPTOR)]
     for token in source.tokens():
         block = stack[-1]
@@ -187,9 +169,11 @@ def _close(block: _Block, parent: _Block) -> None:
     prefix: FieldPath = (parent.current.name,)
     if parent.current.is_repeated:
         prefix += (block.label,)
-    parent.repeats += block.repeats
+    parent.warnings += block.warnings
     if block.is_map_entry and ("key",) in block.lines and prefix in parent.lines:
-        parent.repeats.append((parent.current.name, block.label, block.lines[("key",)]))
+        key = shorten(repr(block.label))
+        message = f"{parent.current.name} has the key {key} more than once, so only the last counts"
+        parent.warnings.append((block.lines[("key",)], message, "remove the others"))
     for path, line in block.lines.items():
         # A map's value stands directly under its key: ("parameters", "name", "string_value").
         parent.lines[prefix + (path[1:] if block.is_map_entry else path)] = line

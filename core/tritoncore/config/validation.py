@@ -1,6 +1,7 @@
 """Run every rule over a config."""
 
 from pathlib import Path
+from typing import Any
 
 from tritoncore.config.defaults import is_ensemble
 from tritoncore.config.ensemble import check_ensemble
@@ -12,7 +13,7 @@ from tritoncore.config.rules.scheduling import check_scheduling
 from tritoncore.config.rules.tensors import check_tensors
 from tritoncore.config.rules.warmup import check_warmup
 from tritoncore.config.schema import ModelConfig
-from tritoncore.config.source import locate, repeated_keys
+from tritoncore.config.source import locate
 from tritoncore.plugins import BACKENDS, Plugins
 
 
@@ -39,23 +40,15 @@ def validate_config(
     check_fields(config, report)
     if is_ensemble(config):
         report.problems += check_ensemble(config, lambda name, version: None)
-    return locate([*report.problems, *repeated_keys(source)], source)
+    return locate(report.problems, source, with_text_warnings=True)
 
 
-def require_valid(
-    config: ModelConfig,
-    *,
-    source: Path | None = None,
-    complete: bool = True,
-    backends: Plugins = BACKENDS,
-) -> list[Problem]:
+def require_valid(config: ModelConfig, **options: Any) -> list[Problem]:
     """Raise ConfigError if `validate_config` finds errors; otherwise return its warnings.
 
     Entries that the warnings say are ignored are removed, so that nothing later meets them.
     """
-    warnings = raise_errors(
-        validate_config(config, source=source, complete=complete, backends=backends)
-    )
+    warnings = raise_errors(validate_config(config, **options))
     for tensors in (config.input, config.output):
         names = [tensor.name for tensor in tensors]
         for index in reversed(range(len(names))):

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
+from tritoncore.config.rules.model import named_files
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import invalid
 
@@ -61,18 +62,9 @@ def check_client_config(config: ModelConfig, trusted: ModelConfig) -> None:
 
 
 def _outside_paths(config: ModelConfig) -> Iterator[tuple[str, str]]:
-    relative = [
-        ("backend", config.backend),
-        ("runtime", config.runtime),
-        ("default_model_filename", config.default_model_filename),
-        *(("cc_model_filenames", name) for name in config.cc_model_filenames.values()),
-        *(
-            ("data_file", initial.data_file)
-            for state in config.sequence_batching.state
-            for initial in state.initial_state
-        ),
-    ]
-    yield from ((field, path) for field, path in relative if path and not stays_inside(path))
+    for where, _, path in named_files(config):
+        if not stays_inside(path):
+            yield str(where[0] if where[0] == "cc_model_filenames" else where[-1]), path
 
     for key in ("EXECUTION_ENV_PATH", BATCH_STRATEGY_PATH):
         path = config.parameters[key].string_value if key in config.parameters else ""

@@ -39,9 +39,6 @@ def read_samples(folder: Path, config: ModelConfig) -> list[Sample]:
 
 def _row(folder: Path, config: ModelConfig, sample: ModelWarmup) -> dict[str, Array]:
     declared = {each.name: each for each in config.input}
-    for name, each in declared.items():
-        if name not in sample.inputs and not each.optional:
-            raise invalid(f"it lacks the input '{name}'")
     row = {}
     for name, given in sample.inputs.items():
         # A sequence's control inputs are given here too, and are not among the declared ones.
@@ -57,8 +54,6 @@ def _row(folder: Path, config: ModelConfig, sample: ModelWarmup) -> dict[str, Ar
 
 def _values(folder: Path, name: str, given: ModelWarmup.Input) -> Array:
     shape = list(given.dims)
-    if given.data_type not in CONFIG_DTYPES or any(size < 0 for size in shape):
-        raise invalid(f"input '{name}' needs a data_type, and dims without -1")
     dtype = CONFIG_DTYPES[given.data_type]
     if given.input_data_file:
         what = f"the input_data_file of '{name}'"

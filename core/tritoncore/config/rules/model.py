@@ -104,7 +104,7 @@ def _check_group(
     if group.gpus and group.kind in (group.KIND_CPU, group.KIND_MODEL):
         message = f"an instance group of {group.Kind.Name(group.kind)} lists gpus"
         report.error((*field, "gpus"), message, "remove `gpus`, or use KIND_GPU")
-    if group.profile and config.backend in ("onnxruntime", "python"):
+    if group.profile and config.backend not in ("", "tensorrt"):
         message = "only TensorRT models have optimisation profiles"
         report.error((*field, "profile"), message, "remove `profile`")
     if group.secondary_devices and config.backend not in ("onnxruntime", "python"):

@@ -3,10 +3,8 @@
 import logging
 import os
 import tempfile
-import threading
-import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -100,7 +98,9 @@ class CloudStore:
                     wanted[relative] = stamp
             else:
                 target.mkdir(parents=True, exist_ok=True)
-        progress = _Progress(name, sum(stamp.size for stamp in wanted.values()))
+        total = sum(stamp.size for stamp in wanted.values()) / 1e6
+        logger.info("downloading model '%s': %.1f MB", name, total)
+        written: list[int] = []
 
         def download(relative: str) -> None:
             stamp = wanted[relative]
@@ -112,10 +112,18 @@ class CloudStore:
                 raise OSError(f"'{relative}' changed while the model was being downloaded")
             with (folder / relative).open("wb") as file:
                 for chunk in result.stream(min_chunk_size=4 << 20):
-                    progress.add(file.write(chunk))
+                    written.append(file.write(chunk))
 
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            list(pool.map(download, wanted))
+            downloads = [pool.submit(download, relative) for relative in wanted]
+            while (state := wait(downloads, _PROGRESS_SECS, FIRST_EXCEPTION)).not_done:
+                if any(each.exception() for each in state.done):
+                    break
+                done = sum(written) / 1e6
+                logger.info("downloading model '%s': %.1f of %.1f MB", name, done, total)
+            pool.shutdown(cancel_futures=True)
+        for each in state.done:
+            each.result()
 
     def _reuse(self, name: str, relative: str, stamp: _Stamp, target: Path) -> bool:
         """Links a file that the last download already holds."""
@@ -142,21 +150,3 @@ class CloudStore:
 def _differ(one: str | None, other: str | None) -> bool:
     """Listings and downloads do not agree on whether to quote an ETag."""
     return bool(one and other and one.strip('"') != other.strip('"'))
-
-
-class _Progress:
-    def __init__(self, name: str, total: int) -> None:
-        self._name = name
-        self._total = total
-        self._done = 0
-        self._reported = time.monotonic()
-        self._lock = threading.Lock()
-        logger.info("downloading model '%s': %.1f MB", name, total / 1e6)
-
-    def add(self, count: int) -> None:
-        with self._lock:
-            self._done += count
-            if (now := time.monotonic()) - self._reported >= _PROGRESS_SECS:
-                self._reported = now
-                done, total = self._done / 1e6, self._total / 1e6
-                logger.info("downloading model '%s': %.1f of %.1f MB", self._name, done, total)
