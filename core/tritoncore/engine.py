@@ -83,7 +83,7 @@ class Engine:
     ) -> Call:
         callers: Sequence[Job] = parents  # type: ignore[assignment]
         name, version = request.model_name, request.model_version
-        namespace = callers[0].model.namespace if callers else None
+        namespace = callers[0].owner.namespace if callers else None
         if request.sequence_id and not request.sequence_start:
             model = self.repository.find_sequence(name, version, namespace, request.sequence_id)
             if model:

@@ -33,6 +33,10 @@ class InferRequest:
     """Its size on the wire, which counts toward the limit on bytes held."""
     trace_parent: str = ""
     """The caller's W3C `traceparent`, if any."""
+    trace_state: str = ""
+    """Its `tracestate`."""
+    deadline_ns: int = 0
+    """When the caller will stop waiting, on the `time.monotonic_ns` clock; 0 if it did not say."""
 
 
 @dataclass(slots=True)

@@ -9,8 +9,9 @@ from google.protobuf import text_format
 
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
-from tritoncore.scheduling.alarms import NEVER
-from tritoncore.scheduling.batcher import DynamicBatcher, guarded
+from tritoncore.policies.batcher import DynamicBatcher
+from tritoncore.policies.policy import NEVER
+from tritoncore.scheduling.model import guarded
 
 US = 1000
 
@@ -40,15 +41,15 @@ class Bench:
 
     def tick(self, microseconds):
         self.now += microseconds * US
-        self.policy.advance(self.now)
-        self.policy.settle(self.now)
+        self.policy.begin_round(self.now)
+        self.policy.end_round(self.now)
 
     def take(self):
-        self.policy.advance(self.now)
+        self.policy.begin_round(self.now)
         jobs = self.policy.peek(None, self.now)
         if jobs:
             self.policy.start(None, jobs)
-        self.due = self.policy.settle(self.now)
+        self.due = self.policy.end_round(self.now)
         return [job.n for job in jobs]
 
 
@@ -186,4 +187,80 @@ def test_each_request_may_have_a_priority_level_of_its_own():
     assert [item.priority for item in bench.policy] == sorted(levels)
     for item in bench.items:
         bench.policy.remove(item, 0)
-    assert len(bench.policy._queue._lanes) == 1
+    assert not bench.policy._queue._lines
+
+
+def test_each_shape_has_a_line_and_the_oldest_head_goes_first():
+    bench = Bench(max_rows=3)
+    for key in "abacabab":
+        bench.add(key=key)
+    assert list(iter(bench.take, [])) == [[0, 2, 4], [1, 5, 7], [3], [6]]
+
+
+def test_a_full_line_passes_one_that_waits_out_its_delay():
+    bench = Bench("max_queue_delay_microseconds: 100", max_rows=2)
+    for key in "abb":
+        bench.add(key=key)
+    assert (bench.take(), bench.take(), bench.due) == ([1, 2], [], 100 * US)
+    bench.tick(100)
+    assert bench.take() == [0]
+
+
+def test_max_queue_size_counts_all_the_lines():
+    bench = Bench("default_queue_policy { max_queue_size: 2 }")
+    bench.add(key="a")
+    bench.add(key="b")
+    with pytest.raises(ServingError, match="Exceeds maximum queue size"):
+        bench.add(key="c")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_eight_lengths_fill_batches_and_a_rare_one_does_not_starve(seed):
+    chance = random.Random(seed)
+    bench = Bench(max_rows=32)
+    sizes, added_at = [], []
+    for turn in range(500):
+        for _ in range(sizes[-1] if sizes else 64):
+            bench.add(key="rare" if chance.random() < 0.002 else chance.randrange(8))
+            added_at.append(turn)
+        batch = bench.take()
+        sizes.append(len(batch))
+        assert turn - added_at[batch[0]] < 10  # Each other line goes before it once at most.
+    assert np.mean(sizes) > 10
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_lines_act_as_one_sorted_list_of_requests(seed):
+    chance = random.Random(seed)
+    action = chance.choice(["REJECT", "DELAY"])
+    bench = Bench(
+        f"""priority_levels: 3 default_priority_level: 2
+        default_queue_policy {{ allow_timeout_override: true timeout_action: {action} }}""",
+        max_rows=4,
+        depth=chance.choice([0, 3]),
+    )
+    waiting, rejected = [], []
+    for _ in range(400):
+        event = chance.random()
+        if event < 0.65:
+            key, priority = chance.randrange(4), chance.choice([1, 2, 2, 2, 3])
+            bench.add(chance.randint(1, 2), key, priority, chance.choice([0, 0, 60]))
+            waiting.append(bench.items[-1])
+            waiting[-1].delayed = False
+        elif event < 0.7 and waiting:
+            bench.policy.remove(waiting.pop(chance.randrange(len(waiting))), bench.now)
+        elif event < 0.8:
+            bench.tick(25)
+            for item in sorted(waiting, key=lambda item: item.n):
+                if item.timeout_us and not item.delayed and bench.now >= item.accepted_ns + 60 * US:
+                    waiting.remove(item)
+                    item.delayed = True
+                    (waiting if action == "DELAY" else rejected).append(item)
+        else:
+            waiting.sort(key=lambda item: (item.priority, item.delayed))
+            line = [item for item in waiting if item.batching_key == waiting[0].batching_key]
+            batch = line[: np.searchsorted(np.cumsum([item.rows for item in line]), 4, "right")]
+            assert bench.take() == [item.n for item in batch]
+            waiting = [item for item in waiting if item not in batch]
+        assert set(bench.policy) == set(waiting)
+    assert bench.dropped == [item.n for item in rejected]

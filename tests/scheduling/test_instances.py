@@ -11,9 +11,9 @@ from tests.support.repository import parameter
 from tests.support.waiting import TIMEOUT, wait_until
 from tritoncore import Code, ServingError
 from tritoncore.backend import InferRequest
+from tritoncore.policies.batcher import DynamicBatcher
+from tritoncore.policies.sequences import SequenceBatcher
 from tritoncore.scheduling import alarms
-from tritoncore.scheduling.batcher import DynamicBatcher
-from tritoncore.scheduling.sequences import SequenceBatcher
 
 STAGED = "tritoncore_staged_batches"
 
@@ -250,7 +250,7 @@ def test_requests_that_shutdown_gives_up_on_may_be_retried(rig):
 @pytest.mark.parametrize(
     ("policy", "method", "config", "fields"),
     [
-        (DynamicBatcher, "settle", "", {}),
+        (DynamicBatcher, "end_round", "", {}),
         (
             SequenceBatcher,
             "finish",
@@ -267,3 +267,21 @@ def test_a_fault_in_a_scheduler_fails_liveness(rig, monkeypatch, policy, method,
         assert rig.send("m", 1, **fields).values() == [1]
         wait_until(lambda: not rig.on_loop(lambda engine: engine.live))
         wait_until(lambda: rig.metric("nv_inference_exec_count", "m") == 1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "batches"),
+    [("", [[1, 3], [2]]), ("default_queue_policy { timeout_action: DELAY }", [[1], [2], [3]])],
+)
+def test_preserve_ordering_holds_across_shapes(rig, policy, batches):
+    rig.model("m", f"dynamic_batching {{ preserve_ordering: true {policy} }}", max_batch=4)
+    rig.start()
+    rig.occupy("m")
+    ended = []
+    for inputs in row(1), row(2, 2), row(3):
+        request = InferRequest("m", {"IN": inputs})
+        rig.on_loop(lambda engine, request=request: engine.submit(request, ended.append))
+    rig.open_all()
+    wait_until(lambda: len(ended) == 3)
+    assert [response.outputs["OUT"][0, 0] for response in ended] == [1, 2, 3]
+    assert rig.batches["m"][1:] == batches

@@ -6,7 +6,7 @@ import pytest
 from tests.scheduling.rig import echo, instances, value_of
 from tests.support.waiting import wait_until
 from tritoncore import Code, ServingError
-from tritoncore.scheduling.rate_limiter import MAX_PASSES, Claim, RateLimiter
+from tritoncore.policies.rate_limiter import MAX_PASSES, Claim, RateLimiter
 from tritoncore.settings import ResourceLimit
 
 

@@ -29,7 +29,7 @@ class Counter:
         request.respond()
 
     def wait_blocked_at(self, sent):
-        wait_until(lambda: self.sent >= sent and self.request.flow._blocked)
+        wait_until(lambda: self.sent >= sent and self.request.stream._blocked)
         assert self.sent == sent
 
 

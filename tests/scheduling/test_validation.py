@@ -26,7 +26,6 @@ def test_refusals_name_the_input_and_what_was_expected_and_are_counted(rig):
         (dict.fromkeys(["IN", "B"], good.repeat(3, 0)), "at most 2 (max_batch_size"),
     ]
     for inputs, words in cases:
-        # The last inputs that passed are remembered, which must let no others through.
         rig.server.infer("m", {"IN": good, "B": good})
         with pytest.raises(ServingError) as caught:
             rig.server.infer("m", inputs)

@@ -50,12 +50,15 @@ class Histogram(Generic[Number]):
         self.counts[bisect_left(self.bounds, value)] += 1
         self.total += value
 
-    def observe_all(self, values: Iterable[Number]) -> None:
+    def observe_all(self, values: Iterable[Number]) -> Number:
+        """Returns their sum."""
         ranked: list[Number] = sorted(values)
         edges = [0, *(bisect_right(ranked, bound) for bound in self.bounds), len(ranked)]
         for index, (below, up_to) in enumerate(pairwise(edges)):
             self.counts[index] += up_to - below
-        self.total += sum(ranked)
+        added: Number = sum(ranked)
+        self.total += added
+        return added
 
 
 def format_labels(labels: Mapping[str, str]) -> str:

@@ -8,12 +8,12 @@ reads from another thread, so it copies a container before walking it.
 import logging
 import re
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable
 from itertools import groupby
-from operator import add, attrgetter, itemgetter, sub
+from operator import add, itemgetter, sub
 from time import monotonic_ns, time
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, TypeVar, get_args
 
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError, invalid
@@ -23,16 +23,13 @@ from tritoncore.metrics.record import RequestRecord
 
 FailureReason: TypeAlias = Literal["REJECTED", "CANCELED", "BACKEND", "OTHER"]
 IdleSource: TypeAlias = Callable[[], dict[str, tuple[int, int]]]
-_Note: TypeAlias = tuple[Any, ...]
-"""Its first two fields tell its kind."""
+_Execution: TypeAlias = tuple[str, int, int, int, int]
+Note = TypeVar("Note")
 
 SUMMARY_SAMPLES = 4096
 # Enough that the pause for adding them up stays out of the 99th percentile.
 _MOST_NOTES = 512
-_note_of = attrgetter(
-    *("gpu_uuid", "cache_hit", "rows", "accepted_ns", "started_ns"),
-    *("compute_start_ns", "compute_end_ns", "finished_ns", "ended_ns"),
-)
+_SUCCESS_FIELDS = 7
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5)
 _SECONDS_BUCKETS = (*_SECONDS, 1, 2.5, 5, 10, 30, 60)
 
@@ -41,19 +38,6 @@ logger = logging.getLogger(__name__)
 
 class DeviceTotals:
     """The successes on one GPU, or on none: Triton keeps a series for each."""
-
-    __slots__ = (
-        "computed",
-        "executions",
-        "infer_ns",
-        "input_ns",
-        "output_ns",
-        "queue_ns",
-        "recent",
-        "request_ns",
-        "rows",
-        "successes",
-    )
 
     def __init__(self) -> None:
         self.successes = self.computed = self.rows = self.executions = 0
@@ -102,8 +86,9 @@ class ModelStats:
         self.last_inference = 0.0
         self.histograms: dict[str, Histogram[int]] = {}
         self._summaries = summaries
-        self._successes: list[_Note] = []
-        self._executions: list[_Note] = []
+        self._successes: defaultdict[str | None, list[int]] = defaultdict(list)
+        """By GPU, with cache hits under None: the fields of one success after another's."""
+        self._executions: list[_Execution] = []
         self._tallying = threading.Lock()
         self.configure(config)
 
@@ -130,8 +115,17 @@ class ModelStats:
         self.decoupled = config.model_transaction_policy.decoupled
 
     def record_success(self, record: RequestRecord) -> None:
-        self._successes.append(_note_of(record))
-        if len(self._successes) >= _MOST_NOTES:
+        notes = self._successes[None if record.cache_hit else record.gpu_uuid]
+        notes += (
+            record.rows,
+            record.accepted_ns,
+            record.started_ns,
+            record.compute_start_ns,
+            record.compute_end_ns,
+            record.finished_ns,
+            record.ended_ns,
+        )
+        if len(notes) >= _MOST_NOTES * _SUCCESS_FIELDS:
             self.tally()
 
     def record_failure(self, reason: FailureReason, duration_ns: int) -> None:
@@ -159,37 +153,35 @@ class ModelStats:
     def tally(self) -> None:
         """Brings the counts up to date. Any thread may call it."""
         with self._tallying:
-            successes = _take(self._successes)
-            for (gpu_uuid, cache_hit), notes in _grouped(successes):
-                self._add_successes(self._totals(gpu_uuid), cache_hit, list(notes))
-            if successes:
-                self.last_inference = time() - (monotonic_ns() - successes[-1][-1]) / 1e9
-            for (gpu_uuid, rows), notes in _grouped(_take(self._executions)):
-                self._add_executions(self._totals(gpu_uuid), rows, list(notes))
+            for gpu_uuid, notes in self._successes.copy().items():
+                if taken := _take(notes):
+                    self._add_successes(self._totals(gpu_uuid or ""), gpu_uuid is None, taken)
+            kind = itemgetter(0, 1)
+            for (gpu_uuid, rows), alike in groupby(sorted(_take(self._executions), key=kind), kind):
+                self._add_executions(self._totals(gpu_uuid), rows, list(alike))
 
-    def _add_successes(self, totals: DeviceTotals, cache_hit: bool, notes: list[_Note]) -> None:
-        _, _, rows, accepted, started, start, end, finished, ended = zip(*notes, strict=True)
-        took = {"success": list(map(sub, ended, accepted))}
-        took["queue"] = list(map(sub, started, accepted))
-        totals.successes += len(notes)
-        totals.request_ns += sum(took["success"])
-        totals.queue_ns += sum(took["queue"])
-        self._request.observe_all(took["success"])
-        self._queue.observe_all(took["queue"])
+    def _add_successes(self, totals: DeviceTotals, cache_hit: bool, notes: list[int]) -> None:
+        columns = (notes[field::_SUCCESS_FIELDS] for field in range(_SUCCESS_FIELDS))
+        rows, accepted, started, start, end, finished, ended = columns
+        self.last_inference = max(self.last_inference, time() - (monotonic_ns() - ended[-1]) / 1e9)
+        totals.successes += len(rows)
+        totals.request_ns += self._request.observe_all(map(sub, ended, accepted))
+        totals.queue_ns += self._queue.observe_all(map(sub, started, accepted))
+        spans = {"success": (accepted, ended), "queue": (accepted, started)}
         if not cache_hit:
-            took["compute_input"] = list(map(sub, start, started))
-            took["compute_infer"] = list(map(sub, end, start))
-            took["compute_output"] = list(map(sub, finished, end))
-            totals.computed += len(notes)
+            totals.computed += len(rows)
             totals.rows += sum(rows)
-            totals.input_ns += sum(took["compute_input"])
-            totals.infer_ns += sum(took["compute_infer"])
-            totals.output_ns += sum(took["compute_output"])
+            totals.input_ns += sum(start) - sum(started)
+            totals.infer_ns += sum(end) - sum(start)
+            totals.output_ns += sum(finished) - sum(end)
+            spans["compute_input"] = started, start
+            spans["compute_infer"] = start, end
+            spans["compute_output"] = end, finished
         if self._summaries:
-            for stage, durations in took.items():
-                totals.recent[stage].extend(zip(ended, durations, strict=True))
+            for stage, (since, until) in spans.items():
+                totals.recent[stage].extend(zip(ended, map(sub, until, since), strict=True))
 
-    def _add_executions(self, totals: DeviceTotals, rows: int, notes: list[_Note]) -> None:
+    def _add_executions(self, totals: DeviceTotals, rows: int, notes: list[_Execution]) -> None:
         _, sizes, *stages = zip(*notes, strict=True)
         totals.executions += len(notes)
         before = self.by_batch_size.get(rows, (0, 0, 0, 0))
@@ -201,12 +193,7 @@ class ModelStats:
         return self.by_device.get(gpu_uuid) or self.by_device.setdefault(gpu_uuid, DeviceTotals())
 
 
-def _grouped(notes: list[_Note]) -> Iterator[tuple[_Note, Iterator[_Note]]]:
-    kind = itemgetter(0, 1)
-    return groupby(sorted(notes, key=kind), kind)
-
-
-def _take(notes: list[_Note]) -> list[_Note]:
+def _take(notes: list[Note]) -> list[Note]:
     """Leaves whatever another thread appends meanwhile."""
     taken = notes.copy()
     del notes[: len(taken)]

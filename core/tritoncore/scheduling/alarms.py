@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from threading import Lock
 
-NEVER = 2**62
+from tritoncore.policies.policy import NEVER
 
 
 class _TimerFd:

@@ -1,29 +1,26 @@
 """The local response cache: least recently used first out, within a limit in bytes."""
 
-from __future__ import annotations
-
+import asyncio
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferResponse, Parameters
+from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.lookup import Model
 from tritoncore.tensors import Array, Tensor, size_in_bytes, to_raw
-
-if TYPE_CHECKING:
-    from tritoncore.scheduling.job import Job
-    from tritoncore.scheduling.model import ServedModel
 
 # Larger requests are hashed on a thread.
 _INLINE_BYTES = 128 << 10
 # Roughly what the Python objects around a tensor take, so that tiny entries are bounded too.
 _OVERHEAD_BYTES = 300
 
-_Key = tuple[tuple["ServedModel", ...], bytes]
+_Key = tuple[tuple[Model, ...], bytes]
 
 
 class _Entry(NamedTuple):
@@ -54,34 +51,36 @@ class ResponseCache:
     def entry_count(self) -> int:
         return len(self._entries)
 
-    def serve(self, job: Job, enqueue: Callable[[Job], None]) -> None:
+    def serve(self, model: Model, job: Job, enqueue: Callable[[Job], None]) -> None:
         """Answers the job from the cache, or enqueues it and keeps its response."""
-        # An ensemble cannot be known to be stateless, as its steps may change.
-        in_sequence = job.sequence_id and job.model.config.HasField("ensemble_scheduling")
-        if in_sequence or job.has_device_inputs():
+        if job.has_device_inputs():
             enqueue(job)
         elif sum(map(size_in_bytes, job.inputs.values())) <= _INLINE_BYTES:
-            self._look_up(job, _digest(job), enqueue)
+            self._look_up(model, job, _digest(job), enqueue)
         else:
-            hashing = job.model.runtime.loop.run_in_executor(None, _digest, job)
-            hashing.add_done_callback(lambda done: self._resume(job, done.result(), enqueue))
+            hashing = asyncio.get_running_loop().run_in_executor(None, _digest, job)
+            hashing.add_done_callback(lambda done: self._resume(model, job, done.result(), enqueue))
 
-    def forget(self, model: ServedModel) -> None:
+    def forget(self, model: Model) -> None:
         for key in [key for key in self._entries if model in key[0]]:
             self.nbytes -= self._entries.pop(key).nbytes
 
-    def _resume(self, job: Job, digest: bytes, enqueue: Callable[[Job], None]) -> None:
+    def _resume(
+        self, model: Model, job: Job, digest: bytes, enqueue: Callable[[Job], None]
+    ) -> None:
         try:
             if job.cancelled:
                 raise ServingError("the request was cancelled", Code.CANCELLED)
-            self._look_up(job, digest, enqueue)
+            self._look_up(model, job, digest, enqueue)
         except ServingError as error:
             job.refuse(error, "REJECTED")
 
-    def _look_up(self, job: Job, digest: bytes, enqueue: Callable[[Job], None]) -> None:
-        key = job.model.parts(), digest
+    def _look_up(
+        self, model: Model, job: Job, digest: bytes, enqueue: Callable[[Job], None]
+    ) -> None:
+        key = model.parts(), digest
         entry = self._entries.get(key)
-        job.model.stats.record_cache(entry is not None, monotonic_ns() - job.accepted_ns)
+        model.stats.record_cache(entry is not None, monotonic_ns() - job.accepted_ns)
         if entry:
             self._entries.move_to_end(key)
             job.cache_hit = True

@@ -6,53 +6,60 @@ deadline passes, and on an instance's own thread when it finishes, so a busy ins
 for the loop.
 """
 
-from __future__ import annotations
-
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import monotonic_ns
-from typing import TYPE_CHECKING
 
 from tritoncore.errors import Code, ServingError
-from tritoncore.metrics import FailureReason
-from tritoncore.scheduling.alarms import NEVER
-from tritoncore.scheduling.instance import Execution, InstanceRunner
+from tritoncore.metrics import ModelStats
+from tritoncore.policies.policy import NEVER, Drop, DropReason, Policy
+from tritoncore.policies.rate_limiter import Claim
+from tritoncore.scheduling.execution import Execution
+from tritoncore.scheduling.instance import InstanceRunner
 from tritoncore.scheduling.job import Job
-from tritoncore.scheduling.nesting import descendants
+from tritoncore.scheduling.nesting import children_of
 from tritoncore.scheduling.ordering import ResponseOrder
-from tritoncore.scheduling.policy import Drop, Policy
-from tritoncore.scheduling.rate_limiter import Claim
-
-if TYPE_CHECKING:
-    from tritoncore.scheduling.model import ServedModel
+from tritoncore.scheduling.runtime import Runtime
 
 logger = logging.getLogger(__name__)
+
+
+def _nested_under(executions: Iterable[Execution]) -> set[Job]:
+    """The open requests that are made on their behalf. Any thread may ask."""
+    found: set[Job] = set()
+    children = [child for each in executions for child in tuple(each.children or ())]
+    while generation := {child for child in children if isinstance(child, Job)} - found:
+        found |= generation
+        children = [child for job in generation for child in children_of(job)]
+    return found
 
 
 class Dispatcher:
     """Methods that start with an underscore need the runtime's lock."""
 
-    def __init__(self, model: ServedModel, make_policy: Callable[[Drop], Policy]) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        stats: ModelStats,
+        make_policy: Callable[[Drop[Job]], Policy[Job]],
+        order: ResponseOrder | None,
+        max_unfinished: int,
+    ) -> None:
         self.instances: list[InstanceRunner] = []
         self.policy = make_policy(self._drop)
-        self._runtime = model.runtime
-        self._lock = model.runtime.lock
-        self._name = model.name
-        self._stats = model.stats
+        self._runtime = runtime
+        self._lock = runtime.lock
+        self._name = stats.name
+        self.stats = stats
         self._free: dict[InstanceRunner, None] = {}
         self._pending = 0
         self._staged = 0
         self._round_is_due = False
         self._limited = False
         self._refusal = "it has no instance that takes requests"
-        self.max_unfinished = model.options.max_unfinished_requests
+        self._max_unfinished = max_unfinished
         self._unfinished: set[Job] = set()
-        config = model.config
-        ordered = (
-            config.dynamic_batching.preserve_ordering
-            or config.sequence_batching.oldest.preserve_ordering
-        )
-        self._order = ResponseOrder() if ordered else None
+        self._order = order
 
     def enqueue(self, job: Job) -> None:
         with self._lock:
@@ -68,10 +75,16 @@ class Dispatcher:
                 self.policy.add(job, job.accepted_ns)
             job.pending = True
             self._pending += 1
-            self._stats.pending += 1
+            self.stats.pending += 1
+        if self._order and self._order.on_arrival:
+            self._order.enter([job])
         if not self._round_is_due:
             self._round_is_due = True
             self._runtime.loop.call_soon(self.match)
+            with self._lock:
+                instance = next(iter(self._free), None)
+            if instance:
+                instance.expect_batch()
 
     def withdraw(self, job: Job) -> None:
         with self._lock:
@@ -97,9 +110,8 @@ class Dispatcher:
         logger.exception("The scheduler of model '%s' failed", self._name)
         self._runtime.report_fatal(f"the scheduler of model '{self._name}' failed")
 
-    def finish(self, execution: Execution, jobs: list[Job]) -> None:
+    def finish(self, instance: InstanceRunner, execution: Execution, jobs: list[Job]) -> None:
         """`execute` has returned. Called on the thread that ran it."""
-        instance = execution.instance
         with self._lock:
             now = monotonic_ns()
             instance.executions.remove(execution)
@@ -110,7 +122,9 @@ class Dispatcher:
             if self.policy.binds_instances:
                 self._requeue(jobs, self.policy.finish(jobs, now))
             # While a burst is arriving only a staged batch is taken: another would still grow.
-            elif not (self._limited or self._staged or (self._pending and not self._round_is_due)):
+            elif not self._limited and (
+                not self._pending or (self._round_is_due and not self.policy.is_next_staged())
+            ):
                 return
             self._match(now)
 
@@ -119,7 +133,7 @@ class Dispatcher:
             job.pending = True
             self._unfinished.discard(job)
         self._pending += len(again)
-        self._stats.pending += len(again)
+        self.stats.pending += len(again)
         for job in jobs:
             if job.rescheduled and job not in again:
                 job.fail(ServingError("the sequence ended before the request could go on"))
@@ -188,17 +202,17 @@ class Dispatcher:
     def _unavailable(self) -> ServingError:
         return ServingError(f"model '{self._name}' cannot run: {self._refusal}", Code.UNAVAILABLE)
 
-    def _drop(self, job: Job, error: ServingError, reason: FailureReason) -> None:
+    def _drop(self, job: Job, error: ServingError, reason: DropReason) -> None:
         job.pending = False
         self._pending -= 1
-        self._stats.pending -= 1
+        self.stats.pending -= 1
         job.refuse(error, reason)
 
     def _match(self, now: int) -> None:
         if self._limited:
             self._match_under_limits(now)
             return
-        self.policy.advance(now)
+        self.policy.begin_round(now)
         while self._pending and self._free:
             for instance in self._free:
                 if jobs := self._peek(instance, now):
@@ -208,19 +222,19 @@ class Dispatcher:
             if not jobs:
                 break
             self._start(instance, jobs, now)
-        self._settle(now)
+        self._end_round(now)
 
     def _match_under_limits(self, now: int) -> None:
         """Resources are shared, so this round is for all the models that need any."""
         rivals = self._runtime.limited
         for rival in rivals:
-            rival.policy.advance(now)
+            rival.policy.begin_round(now)
         offers: dict[Claim, tuple[Dispatcher, InstanceRunner, list[Job]]] = {}
 
         def is_nested(claim: Claim) -> bool:
             holders = [e for rival in rivals for each in rival.instances for e in each.executions]
-            scheduler = offers[claim][0]
-            return any(j.pending and j.model.scheduler is scheduler for j in descendants(holders))
+            owner = offers[claim][2][0].owner
+            return any(job.pending and job.owner is owner for job in _nested_under(holders))
 
         while True:
             offers = {
@@ -236,35 +250,37 @@ class Dispatcher:
             rival, instance, jobs = offers[granted]
             rival._start(instance, jobs, now)
         for rival in rivals:
-            rival._settle(now)
+            rival._end_round(now)
 
     def _peek(self, instance: InstanceRunner, now: int) -> list[Job]:
         if instance.retiring and not self.policy.binds_instances:
             return []
         jobs = self.policy.peek(instance, now)
-        if self.max_unfinished:
-            return jobs[: self.max_unfinished - len(self._unfinished)]
+        if self._max_unfinished:
+            return jobs[: self._max_unfinished - len(self._unfinished)]
         return jobs
 
     def _start(self, instance: InstanceRunner, jobs: list[Job], now: int) -> None:
         batch = self.policy.start(instance, jobs)
         self._pending -= len(jobs)
-        self._stats.pending -= len(jobs)
-        if self.max_unfinished:
+        self.stats.pending -= len(jobs)
+        if self._max_unfinished:
             self._unfinished.update(jobs)
-        if self._order:
-            for job in jobs:
-                self._order.enter(job)
-        instance.run(batch, now)
+        if self._order and not self._order.on_arrival:
+            self._runtime.mailbox.post(self._order.enter, jobs)
+        rows = 0
+        for job in jobs:
+            rows += job.rows
+        instance.run(batch, rows, now)
         # To the back of the line, so that work spreads over the instances.
         del self._free[instance]
         if len(instance.executions) < instance.concurrency:
             self._free[instance] = None
 
-    def _settle(self, now: int) -> None:
-        deadline = self.policy.settle(now)
+    def _end_round(self, now: int) -> None:
+        deadline = self.policy.end_round(now)
         if deadline < NEVER:
             self._runtime.alarms.set(self.match, deadline)
         if self.policy.staged != self._staged:
-            self._stats.staged += self.policy.staged - self._staged
+            self.stats.staged += self.policy.staged - self._staged
             self._staged = self.policy.staged

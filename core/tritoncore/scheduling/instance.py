@@ -1,27 +1,20 @@
-"""Runs one backend instance: its thread, its executions and its health."""
+"""One backend instance: its executions and its health."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
 import logging
-import sys
-import threading
-import traceback
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from queue import SimpleQueue
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tritoncore.backend.batch import Batch
-from tritoncore.backend.hooks import Instance
 from tritoncore.config.schema import ModelInstanceGroup
-from tritoncore.errors import ServingError, as_serving_error
-from tritoncore.scheduling.job import Child, Job, detached
-from tritoncore.scheduling.rate_limiter import Claim
+from tritoncore.errors import ServingError
+from tritoncore.policies.rate_limiter import Claim
+from tritoncore.scheduling.execution import Execution
+from tritoncore.scheduling.executors import Enter, InstanceThread, LoopTasks
+from tritoncore.scheduling.job import Job, detached
 from tritoncore.tensors import on_host
 
 if TYPE_CHECKING:
@@ -29,21 +22,6 @@ if TYPE_CHECKING:
     from tritoncore.scheduling.runtime import Runtime
 
 logger = logging.getLogger(__name__)
-
-
-class Execution:
-    """One call of `execute`."""
-
-    __slots__ = ("ancestors", "batch", "children", "instance", "jobs", "started_ns")
-
-    def __init__(self, instance: InstanceRunner, jobs: list[Job], now: int) -> None:
-        self.instance = instance
-        self.jobs = jobs
-        self.started_ns = now
-        self.children: set[Child] | None = None
-        self.ancestors: set[Execution] | None = None
-        # None once `execute` has returned. The backend may keep or change this list.
-        self.batch: Batch | None = Batch(jobs, jobs[0].model.layout)
 
 
 class InstanceRunner:
@@ -73,30 +51,19 @@ class InstanceRunner:
         self.executions: list[Execution] = []
         self._runtime = runtime
         self._accepts_device_tensors = accepts_device_tensors
-        self._is_async = False
-        self._inbox: SimpleQueue[Execution | None] = SimpleQueue()
-        self._async_inbox: deque[Execution] = deque()
-        self._sleepers: list[asyncio.Future[None]] = []
-        self._tasks: list[asyncio.Task[None]] = []
-        self._closed: Future[None] = Future()
+        self._thread = InstanceThread(name, self._begin, self._conclude)
+        self._tasks: LoopTasks | None = None
+        """Where `execute` runs instead, if it is a coroutine function."""
         self._watchdog: asyncio.TimerHandle | None = None
         self._idle_since_ns = monotonic_ns()
         self._idle_ns = self._starved_ns = 0
 
-    async def open(self, enter: Callable[[], AbstractContextManager[Instance]]) -> None:
-        opened: Future[None] = Future()
-        for future in (opened, self._closed):
-            future.set_running_or_notify_cancel()
-        # A daemon, so that a stuck model cannot keep the process from exiting.
-        self._thread = threading.Thread(
-            target=self._live, args=(enter, opened), name=f"instance {self.name}", daemon=True
-        )
-        self._thread.start()
-        try:
-            await asyncio.wrap_future(opened)
-        except BaseException:
-            self._inbox.put(None)
-            raise
+    async def open(self, enter: Enter) -> None:
+        instance = await self._thread.open(enter)
+        if inspect.iscoroutinefunction(instance.execute):
+            self.concurrency = getattr(instance, "max_concurrency", 1)
+            mailbox = self._runtime.mailbox
+            self._tasks = LoopTasks(mailbox, instance.execute, self._begin, self._conclude)
         self._idle_since_ns = monotonic_ns()
 
     async def close(self) -> None:
@@ -104,17 +71,14 @@ class InstanceRunner:
         self.is_up = False
         if self._watchdog:
             self._watchdog.cancel()
-        for task in self._tasks:
-            task.cancel()
         if self._tasks:
-            await asyncio.wait(self._tasks)
-        while self._async_inbox:
-            self._conclude(self._async_inbox.popleft(), ServingError("the model was unloaded"))
-        self._inbox.put(None)
+            await self._tasks.close()
+            self._tasks = None
+        self._thread.stop()
         if self.executions:
             logger.warning("Instance '%s' is still executing and is left behind", self.name)
         else:
-            await asyncio.wrap_future(self._closed)
+            await self._thread.wait_closed()
 
     def down(self, reason: str) -> None:
         self._set_health(False, reason)
@@ -143,88 +107,21 @@ class InstanceRunner:
         ongoing = 0 if self.executions else monotonic_ns() - self._idle_since_ns
         return self._idle_ns + ongoing, self._starved_ns
 
-    def run(self, jobs: list[Job], now: int) -> None:
+    def expect_batch(self) -> None:
+        """A round is about to start one. Waking its task now spares it a turn of the loop."""
+        if self._tasks:
+            self._tasks.wake_tasks(1)
+
+    def run(self, jobs: list[Job], rows: int, now: int) -> None:
         """Starts an execution. Called under the runtime's lock, on any thread."""
-        execution = Execution(self, jobs, now)
+        execution = Execution(self, self.claim, jobs, Batch(jobs, jobs[0].owner.layout), rows, now)
         for job in jobs:
             job.pending = False
             job.execution = execution
             job.started_ns = job.started_ns or now
-            if self.gpu_uuid:
-                job.gpu_uuid = self.gpu_uuid
+            job.gpu_uuid = self.gpu_uuid
         self.executions.append(execution)
-        if not self._is_async:
-            self._inbox.put(execution)
-            return
-        self._async_inbox.append(execution)
-        mailbox = self._runtime.mailbox
-        if threading.get_ident() == mailbox.loop_thread:
-            self._rouse(None)
-        else:
-            mailbox.post(self._rouse, None)
-
-    def _live(
-        self, enter: Callable[[], AbstractContextManager[Instance]], opened: Future[None]
-    ) -> None:
-        try:
-            with enter() as instance:
-                self._execute: Callable[[Batch], Any] = instance.execute
-                self._is_async = inspect.iscoroutinefunction(instance.execute)
-                if self._is_async:
-                    self.concurrency = getattr(instance, "max_concurrency", 1)
-                opened.set_result(None)
-                while (execution := self._inbox.get()) is not None:
-                    self._execute_here(execution)
-        except BaseException as error:
-            if not opened.done():
-                opened.set_exception(
-                    error if isinstance(error, Exception) else as_serving_error(error)
-                )
-            else:
-                logger.exception("Instance '%s' failed to close", self.name)
-        finally:
-            self.__dict__.pop("_execute", None)
-            self._closed.set_result(None)
-
-    def _execute_here(self, execution: Execution) -> None:
-        error = None
-        try:
-            self._execute(self._begin(execution))
-        except BaseException as raised:
-            error = self._report(raised)
-        self._conclude(execution, error)
-
-    def _rouse(self, _: None) -> None:
-        """Sees to it that there is a task for each execution."""
-        if len(self._tasks) - len(self._sleepers) >= len(self.executions):
-            return
-        if self._sleepers:
-            sleeper = self._sleepers.pop()
-            if not sleeper.done():
-                sleeper.set_result(None)
-        else:
-            self._tasks.append(self._runtime.loop.create_task(self._execute_on_loop()))
-
-    async def _execute_on_loop(self) -> None:
-        task = asyncio.current_task()
-        while True:
-            if not self._async_inbox:
-                self._sleepers.append(sleeper := self._runtime.loop.create_future())
-                await sleeper
-                continue
-            execution = self._async_inbox.popleft()
-            error = None
-            try:
-                await self._execute(self._begin(execution))
-            except GeneratorExit:
-                raise
-            except BaseException as raised:
-                # A backend may also raise CancelledError, for something that it was awaiting.
-                if task and task.cancelling():
-                    self._conclude(execution, ServingError("the model was unloaded"))
-                    raise
-                error = self._report(raised)
-            self._conclude(execution, error)
+        (self._tasks or self._thread).start(execution)
 
     def _begin(self, execution: Execution) -> Batch:
         jobs = execution.jobs
@@ -239,26 +136,18 @@ class InstanceRunner:
         assert execution.batch is not None
         return execution.batch
 
-    def _report(self, error: BaseException) -> ServingError:
-        if not isinstance(error, ServingError):
-            logger.error("Instance '%s' failed to execute a batch", self.name, exc_info=error)
-        return detached(error)
-
-    def _conclude(self, execution: Execution, error: ServingError | None) -> None:
+    def _conclude(self, execution: Execution, raised: BaseException | None) -> None:
         jobs, batch = execution.jobs, execution.batch
         assert batch is not None
-        model = jobs[0].model
-        rows = 0
+        if raised is not None and not isinstance(raised, ServingError):
+            logger.error("Instance '%s' failed to execute a batch", self.name, exc_info=raised)
         for job in jobs:
-            if job.counted:
-                rows += job.rows
             if job.finished_ns:
                 continue
-            if error:
-                job.fail(error)
-            elif not (job.flow or job.rescheduled):
-                job.fail(ServingError(f"model '{model.name}' gave no response to the request"))
-        # Jobs point at their execution, so it lets go of them.
+            if raised is not None:
+                job.fail(detached(raised))
+            elif not (job.stream or job.rescheduled):
+                job.fail(ServingError(f"model '{job.owner.name}' gave no response to the request"))
         execution.jobs, execution.batch, execution.ancestors = [], None, None
         self._idle_since_ns = now = monotonic_ns()
         if self.dispatcher is None:  # Warming up.
@@ -268,20 +157,21 @@ class InstanceRunner:
         if not began <= start <= end <= now:
             start, end = began, now
         try:
-            self.dispatcher.finish(execution, jobs)
+            self.dispatcher.finish(self, execution, jobs)
         except Exception:
             self.dispatcher.report_fault()
-        model.stats.record_execution(rows, start - began, end - start, now - end, self.gpu_uuid)
+        stats = self.dispatcher.stats
+        stats.record_execution(execution.rows, start - began, end - start, now - end, self.gpu_uuid)
 
     def watch(self, timeout: float) -> None:
         """A thread cannot be stopped, so one that is stuck past the timeout fails liveness."""
-        if self._is_async:
+        if self._tasks:
             return
         remaining = timeout
         for execution in tuple(self.executions):
             jobs = execution.jobs
             # Waiting for a slow reader is not being stuck.
-            waits = [job.flow.last_blocked_ns() for job in jobs if job.flow]
+            waits = [job.stream.last_blocked_ns() for job in jobs if job.stream]
             remaining -= (monotonic_ns() - max([execution.started_ns, *waits])) / 1e9
             if jobs and remaining <= 0:
                 self._give_up(jobs, timeout)
@@ -290,8 +180,7 @@ class InstanceRunner:
 
     def _give_up(self, jobs: list[Job], timeout: float) -> None:
         reason = f"instance '{self.name}' has been stuck in execute for over {timeout:g} s"
-        frame = sys._current_frames().get(self._thread.ident or 0)
-        logger.error("%s, at:\n%s", reason, "".join(traceback.format_stack(frame)))
+        logger.error("%s, at:\n%s", reason, self._thread.stack())
         for job in jobs:
             job.abandon(ServingError(reason))
         self.dead(reason)

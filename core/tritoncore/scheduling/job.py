@@ -1,36 +1,28 @@
-"""One accepted request, from acceptance to its end.
+"""One accepted request, as its backend (`Request`) and its caller (`Call`) use it.
 
-A job has three faces: the backend's `Request`, the caller's `Call`, and the record that metrics
-and traces read. It is *finished* once a final response has been given, on whatever thread, and
-*ended* once the loop has delivered that. Only `_end` counts a request, and it runs once.
+A job is *finished* once it has been given a final response, on whatever thread, and *ended* once
+the loop has delivered that. Policies see it as a `Ticket`.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from threading import get_ident
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-import numpy as np
+from numpy import ndarray
 
+from tritoncore.backend.layout import BatchLayout
 from tritoncore.backend.request import Request
 from tritoncore.errors import Code, ServingError, as_serving_error
 from tritoncore.messages import InferRequest, InferResponse, OnResponse, Parameters, Window
-from tritoncore.metrics import FailureReason
-from tritoncore.scheduling.flow import Flow
-from tritoncore.scheduling.stalls import StallWatch
+from tritoncore.metrics import FailureReason, RequestRecord
+from tritoncore.metrics.tracing import Trace
+from tritoncore.scheduling.execution import Execution
+from tritoncore.scheduling.mailbox import Mailbox
+from tritoncore.scheduling.nesting import Nesting, cancel_orphans
+from tritoncore.scheduling.signature import Signature
+from tritoncore.scheduling.stream import ResponseStream
 from tritoncore.tensors import Tensor, size_in_bytes
-
-if TYPE_CHECKING:
-    from tritoncore.metrics.tracing import Trace
-    from tritoncore.scheduling.ensemble import StepTimes
-    from tritoncore.scheduling.instance import Execution
-    from tritoncore.scheduling.model import ServedModel
-    from tritoncore.scheduling.ordering import ResponseOrder
-
-
-_HOST_TYPES = frozenset([np.ndarray])
 
 
 def ignore(response: InferResponse) -> None:
@@ -43,44 +35,46 @@ def detached(raised: BaseException) -> ServingError:
     return ServingError(error.message, error.code)
 
 
-class Child(Protocol):
-    """A nested request, as its parents see it."""
+class JobOwner(Protocol):
+    """What a job needs of its model."""
 
-    parents: Sequence[Job]
+    name: str
+    version: str
+    namespace: str
+    is_iterative: bool
+    signature: Signature
+    layout: BatchLayout
+    mailbox: Mailbox
+    deliver: Callable[["Job", InferResponse], None]
+    """Takes a response to the job's caller. On the loop."""
+    withdraw: Callable[["Job"], None]
+    """Drops a cancelled job, if it is still pending."""
 
-    def cancel(self) -> None: ...
 
-
-class Job(Request):
-    # Slots are the quickest to read. What few jobs have is left to the dict, and made on demand.
+class Job(Request, RequestRecord):
     __slots__ = (
-        *("__dict__", "__weakref__", "_cancel_callback", "model", "on_response", "wanted"),
-        *("id", "inputs", "outputs", "parameters", "rows", "priority", "timeout_us", "window"),
+        # What `Request` promises. They are copies, since a slot is quicker than a property.
+        *("inputs", "outputs", "parameters", "priority", "timeout_us", "window", "trace_parent"),
         *("sequence_id", "sequence_start", "sequence_end", "device_outputs", "cancelled"),
-        *("accepted_ns", "started_ns", "compute_start_ns", "compute_end_ns", "finished_ns"),
-        *("ended_ns", "pending", "rescheduled", "cache_hit", "counted", "gpu_uuid", "lane"),
-        *("nbytes", "batching_key", "execution", "flow", "order", "trace", "parents", "steps"),
-        *("keep_outputs", "trace_parent"),
+        # Its way through the scheduler.
+        *("owner", "on_response", "wanted", "nbytes", "batching_key", "pending", "rescheduled"),
+        *("execution", "cancel_callback", "cancel_message", "failure_reason", "__weakref__"),
+        # Parts that most jobs lack.
+        *("stream", "nesting", "trace", "keep_state"),
     )
     trace_parent: str
-    lane: int
-    failure_reason: FailureReason = "BACKEND"
-    children: set[Child] | None = None
-    families: Sequence[set[Child]] = ()
-    _cancel_message = "the request was cancelled"
-    _stall_watch: StallWatch | None = None
-    _responded = False
-    _failed = False
 
     def __init__(
         self,
-        model: ServedModel,
+        owner: JobOwner,
         request: InferRequest,
         outputs: Sequence[str],
         rows: int,
         on_response: OnResponse,
+        window: Window | None,
     ) -> None:
-        self.model = model
+        """It has a window only if its model is decoupled."""
+        self.owner = owner
         self.id = request.id
         self.inputs = request.inputs
         self.outputs = self.wanted = outputs
@@ -93,6 +87,7 @@ class Job(Request):
         self.sequence_end = request.sequence_end
         self.device_outputs = request.device_outputs
         self.nbytes = request.nbytes
+        self.window = window
         self.on_response = on_response
         self.accepted_ns = monotonic_ns()
         self.started_ns = self.compute_start_ns = self.compute_end_ns = 0
@@ -100,29 +95,27 @@ class Job(Request):
         self.pending = False
         """Guarded by the runtime's lock."""
         self.cancelled = self.rescheduled = self.cache_hit = False
-        self.counted = True
         self.gpu_uuid = self.trace_parent = ""
-        self.window = None
+        self.failure_reason: FailureReason = "BACKEND"
         self.batching_key: Hashable = None
         self.execution: Execution | None = None
-        self.flow: Flow | None = None
-        self.order: ResponseOrder | None = None
+        self.cancel_callback: Callable[[], None] | None = None
+        self.cancel_message = "the request was cancelled"
+        self.stream = None if window is None else ResponseStream(window)
+        self.nesting: Nesting | None = None
         self.trace: Trace | None = None
-        self.parents: Sequence[Job] = ()
-        self.steps: StepTimes | None = None
-        """Only an ensemble's request has them."""
-        self.keep_outputs: Callable[[dict[str, Tensor]], None] | None = None
+        self.keep_state: Callable[[dict[str, Tensor]], None] | None = None
         """Sees all that the model gives, on the model's thread, before any of it is dropped."""
-        self._cancel_callback: Callable[[], None] | None = None
 
-    def open_stream(self, window: Window, stall_timeout: float) -> None:
-        self.window = window
-        self.flow = Flow(window)
-        if stall_timeout:
-            self._stall_watch = StallWatch(stall_timeout)
+    @property
+    def parents(self) -> Sequence["Job"]:
+        return self.nesting.parents if self.nesting else ()
 
     def has_device_inputs(self) -> bool:
-        return not _HOST_TYPES.issuperset(map(type, self.inputs.values()))
+        for tensor in self.inputs.values():  # noqa: SIM110 - a generator takes twice as long
+            if type(tensor) is not ndarray:
+                return True
+        return False
 
     # The backend's side, on any thread.
 
@@ -135,12 +128,12 @@ class Job(Request):
     def fail(self, error: ServingError, *, final: bool = True) -> None:
         if self.finished_ns:
             return
-        model = self.model
-        if final or self.flow is None:
-            self._finish(InferResponse(model.name, model.version, self.id, {}, None, error))
+        response = InferResponse(self.owner.name, self.owner.version, self.id, {}, None, error)
+        if final or self.stream is None:
+            self._finish(response)
         else:
-            response = InferResponse(model.name, model.version, self.id, {}, None, error, False)
-            self._stream(response, None, wait=False)
+            response.final = False
+            self._send(response, None, wait=False)
 
     def refuse(self, error: ServingError, reason: FailureReason) -> None:
         """Fails the request for a cause that lies outside its backend."""
@@ -149,15 +142,15 @@ class Job(Request):
             self.fail(error)
 
     def send(self, outputs: dict[str, Tensor], parameters: Parameters | None = None) -> None:
-        if get_ident() == self.model.mailbox.loop_thread:
+        if get_ident() == self.owner.mailbox.loop_thread:
             raise ServingError("send() would block the event loop; use `await send_async()`")
-        self._stream(self._response(outputs, parameters, False), None, wait=True)
+        self._send(self._response(outputs, parameters, False), None, wait=True)
 
     async def send_async(
         self, outputs: dict[str, Tensor], parameters: Parameters | None = None
     ) -> None:
-        if self.flow:
-            await self.flow.wait_for_room()
+        if self.stream:
+            await self.stream.wait_for_room()
         self.send_nowait(outputs, parameters)
 
     def send_nowait(
@@ -166,17 +159,17 @@ class Job(Request):
         parameters: Parameters | None = None,
         on_read: Callable[[], None] | None = None,
     ) -> None:
-        self._stream(self._response(outputs, parameters, False), on_read, wait=False)
+        self._send(self._response(outputs, parameters, False), on_read, wait=False)
 
     def on_cancel(self, callback: Callable[[], None]) -> None:
-        self._cancel_callback = callback
+        self.cancel_callback = callback
         if self.cancelled:
-            self.model.mailbox.post(Job._tell_backend, self)
+            self.owner.mailbox.post(self._tell_backend)
 
     def reschedule(self) -> None:
-        if not self.model.config.sequence_batching.iterative_sequence:
+        if not self.owner.is_iterative:
             raise ServingError(
-                f"model '{self.model.name}' rescheduled a request, which needs "
+                f"model '{self.owner.name}' rescheduled a request, which needs "
                 "`sequence_batching { iterative_sequence: true }` in its config",
                 Code.INVALID_ARGUMENT,
             )
@@ -185,27 +178,28 @@ class Job(Request):
     def _response(
         self, outputs: dict[str, Tensor] | None, parameters: Parameters | None, final: bool
     ) -> InferResponse:
-        model = self.model
+        owner = self.owner
         shown, error = {}, None
         if outputs:
             try:
-                if self.keep_outputs:
-                    self.keep_outputs(outputs)
-                shown = model.signature.present(outputs, self.wanted, self.device_outputs)
+                if self.keep_state:
+                    self.keep_state(outputs)
+                shown = owner.signature.present(outputs, self.wanted, self.device_outputs)
             except Exception as raised:
                 error = detached(raised)
-        return InferResponse(model.name, model.version, self.id, shown, parameters, error, final)
+        return InferResponse(owner.name, owner.version, self.id, shown, parameters, error, final)
 
-    def _stream(
+    def _send(
         self, response: InferResponse, on_read: Callable[[], None] | None, wait: bool
     ) -> None:
-        if self.flow is None:
-            raise ServingError(f"model '{self.model.name}' is not decoupled, so it cannot stream")
+        owner = self.owner
+        if self.stream is None:
+            raise ServingError(f"model '{owner.name}' is not decoupled, so it cannot stream")
         nbytes = sum(map(size_in_bytes, response.outputs.values()))
-        if self.flow.add(nbytes, on_read, wait):
-            self.model.mailbox.post(self._arrive, response)
+        if self.stream.add(nbytes, on_read, wait):
+            owner.mailbox.post(owner.deliver, self, response)
         elif on_read:
-            self.model.mailbox.post(lambda callback: callback(), on_read)
+            owner.mailbox.post(on_read)
 
     def _finish(self, response: InferResponse) -> None:
         self.finished_ns = now = monotonic_ns()
@@ -217,7 +211,8 @@ class Job(Request):
         else:
             self.compute_start_ns = self.started_ns = self.started_ns or now
             self.compute_end_ns = now
-        self.model.mailbox.post(self._arrive, response)
+        owner = self.owner
+        owner.mailbox.post(owner.deliver, self, response)
 
     # The caller's side, on the loop.
 
@@ -225,15 +220,12 @@ class Job(Request):
         if self.cancelled or self.ended_ns:
             return
         self.cancelled = True
-        if message:
-            self._cancel_message = message
-        self.model.scheduler.withdraw(self)
-        if self.flow:
-            self.flow.discard()
+        self.cancel_message = message or self.cancel_message
+        self.owner.withdraw(self)
+        if self.stream:
+            self.stream.discard()
         self._tell_backend()
-        for child in tuple((self.execution or self).children or ()):
-            if self in child.parents and all(p.cancelled or p.ended_ns for p in child.parents):
-                child.cancel()
+        cancel_orphans(self)
 
     def abandon(self, error: ServingError) -> None:
         """Ends the request with this error now, and tells whatever still works on it to stop."""
@@ -241,65 +233,11 @@ class Job(Request):
             self.refuse(error, "OTHER")
             self.cancel(error.message)
 
-    def fail_with_children(self, error: ServingError) -> None:
-        """Fails an ensemble's request, and cancels the steps that are still under way."""
-        self.fail(error)
-        for child in tuple(self.children or ()):
-            child.cancel()
-
     def mark_read(self) -> None:
-        if self.flow:
-            self.flow.mark_read()
+        if self.stream:
+            self.stream.mark_read()
 
     def _tell_backend(self) -> None:
-        callback, self._cancel_callback = self._cancel_callback, None
+        callback, self.cancel_callback = self.cancel_callback, None
         if callback:
             callback()
-
-    def _arrive(self, response: InferResponse) -> None:
-        if self.order:
-            self.order.offer(self, response)
-        else:
-            self.deliver(response)
-
-    def deliver(self, response: InferResponse) -> None:
-        if self.ended_ns:
-            return
-        if self.flow and not self._responded and (response.outputs or response.error):
-            self._responded = True
-            if self.counted:
-                self.model.stats.record_first_response(monotonic_ns() - self.accepted_ns)
-        if self.trace:
-            self.trace.record_outputs(response.outputs)
-        if response.final:
-            self._end(response)
-        elif not self.cancelled:
-            if response.error:
-                self._failed = True
-            if self._stall_watch:
-                self._stall_watch.start(self)
-            self.on_response(response)
-
-    def _end(self, response: InferResponse) -> None:
-        self.ended_ns = monotonic_ns()
-        if self.cancelled and self.failure_reason != "OTHER":
-            response.outputs = {}
-            response.error = ServingError(self._cancel_message, Code.CANCELLED)
-            self.failure_reason = "CANCELED"
-        succeeded = response.error is None
-        if self.flow:
-            self.flow.close()
-            succeeded &= not self._failed
-            if self._stall_watch:
-                self._stall_watch.stop()
-        if self.parents:
-            for family in self.families:
-                family.discard(self)
-        if self.counted:
-            self.model.settle(self, succeeded)
-        if self.trace:
-            self.trace.end(self, response.error)
-        # These may point back here, and a cycle would keep the tensors until the next collection.
-        on_response, self.on_response = self.on_response, ignore
-        self._cancel_callback = self.keep_outputs = None
-        on_response(response)

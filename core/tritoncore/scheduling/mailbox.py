@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import Any, TypeVarTuple
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Mailbox:
@@ -18,28 +18,28 @@ class Mailbox:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop_thread = get_ident()
         self._loop = loop
-        self._letters: deque[tuple[Callable[[Any], object], Any]] = deque()
+        self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._scheduled = False
 
-    def post(self, callback: Callable[[T], object], argument: T) -> None:
-        self._letters.append((callback, argument))
+    def post(self, callback: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
+        self._calls.append((callback, arguments))
         if self._scheduled:
             return
         self._scheduled = True
         if get_ident() == self.loop_thread:
-            self._loop.call_soon(self._deliver)
+            self._loop.call_soon(self._make_calls)
         else:
             # A model's own threads may outlive the loop.
             with suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(self._deliver)
+                self._loop.call_soon_threadsafe(self._make_calls)
 
-    def _deliver(self) -> None:
+    def _make_calls(self) -> None:
         self._scheduled = False
-        letters = self._letters
+        calls = self._calls
         # Only those already here, so that a quick producer cannot keep the loop from its sockets.
-        for _ in range(len(letters)):
-            callback, argument = letters.popleft()
+        for _ in range(len(calls)):
+            callback, arguments = calls.popleft()
             try:
-                callback(argument)
+                callback(*arguments)
             except Exception:
                 logger.exception("%r failed", callback)

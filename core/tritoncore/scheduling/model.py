@@ -1,38 +1,57 @@
 """One loaded copy of one version of a model: the door that its requests come through."""
 
-from __future__ import annotations
-
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic_ns
 from typing import Any
 
 from tritoncore.backend.hooks import Allocator, BatchRule
 from tritoncore.backend.layout import BatchLayout
+from tritoncore.backend.request import Request
 from tritoncore.config.options import ModelOptions
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError
-from tritoncore.messages import InferRequest, OnResponse, Window
+from tritoncore.messages import InferRequest, InferResponse, OnResponse, Window
 from tritoncore.metrics import FailureReason
-from tritoncore.metrics.record import RequestRecord
-from tritoncore.scheduling.batcher import DynamicBatcher, guarded
+from tritoncore.policies.batcher import DynamicBatcher
+from tritoncore.policies.policy import Drop, Policy
+from tritoncore.policies.sequences import SequenceBatcher
+from tritoncore.scheduling.deadlocks import refuse_deadlock
 from tritoncore.scheduling.dispatcher import Dispatcher
-from tritoncore.scheduling.ensemble import Ensemble
+from tritoncore.scheduling.ensembles.scheduler import Ensemble
 from tritoncore.scheduling.instance import InstanceRunner
 from tritoncore.scheduling.job import Job
-from tritoncore.scheduling.nesting import join, refuse_deadlock
-from tritoncore.scheduling.policy import Drop, Policy
+from tritoncore.scheduling.ledger import Ledger
+from tritoncore.scheduling.lookup import Model
+from tritoncore.scheduling.nesting import Nesting, is_ensemble_step, join_parents
+from tritoncore.scheduling.ordering import ResponseOrder, is_fixed_on_arrival
 from tritoncore.scheduling.runtime import Runtime
 from tritoncore.scheduling.sequence_inputs import SequenceInputs
-from tritoncore.scheduling.sequences import SequenceBatcher
 from tritoncore.scheduling.signature import Signature
 from tritoncore.tensors import Array
 
 logger = logging.getLogger(__name__)
 
 
+def guarded(rule: BatchRule, model: str) -> BatchRule:
+    """A rule that raises must not stop the queue."""
+    reported = False
+
+    def safe_rule(batch: Sequence[Request], request: Request) -> bool:
+        nonlocal reported
+        try:
+            return bool(rule(batch, request))
+        except Exception:
+            if not reported:
+                reported = True
+                logger.exception("The batch rule of model '%s' failed", model)
+            return False
+
+    return safe_rule
+
+
 class ServedModel:
-    """For the loop only."""
+    """For the loop only. It is its jobs' `JobOwner`."""
 
     def __init__(
         self,
@@ -55,29 +74,46 @@ class ServedModel:
         self.options = ModelOptions.read(config, runtime.settings)
         self.namespace = namespace
         self.decoupled = config.model_transaction_policy.decoupled
+        self.is_iterative = config.sequence_batching.iterative_sequence
         self.signature = Signature(name, config)
         self.layout = BatchLayout(config)
         self.allocator = allocator
         self._labels = dict(labels or {})
         self._cached = self._uses_cache()
-        self.jobs: set[Job] = set()
-        self._last_end_ns = monotonic_ns()
-
-        def make_policy(drop: Drop) -> Policy:
-            rule = batch_rule and guarded(batch_rule, name)
-            if config.HasField("sequence_batching"):
-                inputs = SequenceInputs(config, initial_state or {})
-                return SequenceBatcher(config, drop, inputs, rule)
-            return DynamicBatcher(config, drop, self.options.staged_batches, rule)
-
         self.stats = runtime.metrics.acquire(name, self.version, config, namespace)
         self.stats.idle_sources.append(self._idle_times)
+        self._ledger = Ledger(runtime, self.stats)
+        self.jobs = self._ledger.jobs
+        self.deliver: Callable[[Job, InferResponse], None] = self._ledger.deliver
         self._dispatcher: Dispatcher | None = None
-        self.scheduler: Dispatcher | Ensemble
+        self._scheduler: Dispatcher | Ensemble
         if config.HasField("ensemble_scheduling"):
-            self.scheduler = Ensemble(self)
+            self._scheduler = Ensemble(runtime, namespace, config)
         else:
-            self.scheduler = self._dispatcher = Dispatcher(self, make_policy)
+            rule = batch_rule and guarded(batch_rule, name)
+            self._scheduler = self._dispatcher = self._make_dispatcher(rule, initial_state or {})
+        self.withdraw: Callable[[Job], None] = self._scheduler.withdraw
+
+    def _make_dispatcher(self, rule: BatchRule | None, state: Mapping[str, Array]) -> Dispatcher:
+        config, max_unfinished = self.config, self.options.max_unfinished_requests
+        order = None
+        if (
+            config.dynamic_batching.preserve_ordering
+            or config.sequence_batching.oldest.preserve_ordering
+        ):
+            order = ResponseOrder(self.deliver, is_fixed_on_arrival(config, max_unfinished))
+            self.deliver = order.offer
+
+        def make_policy(drop: Drop[Job]) -> Policy[Job]:
+            if config.HasField("sequence_batching"):
+                return SequenceBatcher(config, drop, SequenceInputs(config, state), rule)
+            by_shape = order is None or order.on_arrival
+            return DynamicBatcher(config, drop, self.options.staged_batches, rule, by_shape)
+
+        dispatcher = Dispatcher(self.runtime, self.stats, make_policy, order, max_unfinished)
+        if max_unfinished:
+            self._ledger.on_end = dispatcher.note_end
+        return dispatcher
 
     def accept(
         self,
@@ -94,7 +130,7 @@ class ServedModel:
             reason = "REJECTED"
             if parents:
                 self._check_nested(parents)
-                job.parents = parents
+                job.nesting = Nesting(parents)
                 runtime.held_bytes += job.nbytes
             else:
                 runtime.hold_bytes(job.nbytes)
@@ -106,10 +142,11 @@ class ServedModel:
             job.trace = runtime.tracer.start(self.name, self.version, request, parent_trace)
             job.trace_parent = job.trace.parent_header if job.trace else ""
         try:
-            if self._cached:
-                runtime.cache.serve(job, self.scheduler.enqueue)
+            # An ensemble cannot be known to be stateless, as its steps may change.
+            if self._cached and (self._dispatcher or not job.sequence_id):
+                runtime.cache.serve(self, job, self._scheduler.enqueue)
             else:
-                self.scheduler.enqueue(job)
+                self._scheduler.enqueue(job)
         except ServingError as error:
             runtime.held_bytes -= job.nbytes
             self.stats.record_failure(reason if error.code is Code.UNAVAILABLE else "OTHER", 0)
@@ -117,8 +154,8 @@ class ServedModel:
                 job.ended_ns = monotonic_ns()
                 job.trace.end(job, error)
             raise
-        if parents:
-            job.families = join(job)
+        if job.nesting:
+            job.nesting.sibling_sets = join_parents(job)
         self.jobs.add(job)
         self.stats.open += 1
         return job
@@ -130,7 +167,9 @@ class ServedModel:
         window: Window | None,
         parents: Sequence[Job],
     ) -> Job:
-        if self.decoupled and window is None:
+        if not self.decoupled:
+            window = None
+        elif window is None:
             raise ServingError(
                 f"model '{self.name}' is decoupled, so it must be called as a stream: "
                 f"ModelStreamInfer over gRPC, /v2/models/{self.name}/generate_stream over HTTP, "
@@ -138,16 +177,13 @@ class ServedModel:
                 Code.UNSUPPORTED,
             )
         signature = self.signature
-        is_step = parents[0].model._dispatcher is None if parents else False
-        rows = signature.check_inputs(request.inputs, is_step)
+        rows = signature.check_inputs(request.inputs, bool(parents) and is_ensemble_step(parents))
         wanted, outputs = request.outputs, signature.output_names
         if wanted and wanted != outputs:
             outputs = signature.check_outputs(wanted)
-        job = Job(self, request, outputs, rows, on_response)
-        if signature.varies:
+        job = Job(self, request, outputs, rows, on_response, window)
+        if signature.varying_inputs:
             job.batching_key = signature.batching_key(job.inputs)
-        if self.decoupled and window:
-            job.open_stream(window, self.runtime.settings.stalled_reader_timeout_secs)
         return job
 
     def _check_nested(self, parents: Sequence[Job]) -> None:
@@ -155,33 +191,13 @@ class ServedModel:
             raise ServingError("the request that made this call was cancelled", Code.CANCELLED)
         refuse_deadlock(self.name, self.instances, parents, self.runtime.limiter)
 
-    def settle(self, job: Job, succeeded: bool) -> None:
-        """Accounts for a job that has ended."""
-        self.jobs.remove(job)
-        self._last_end_ns = job.ended_ns
-        self.runtime.held_bytes -= job.nbytes
-        stats = self.stats
-        stats.open -= 1
-        if succeeded:
-            record: RequestRecord = job
-            if job.steps:
-                record = job.steps.record(job)
-                stats.record_execution(job.rows, *job.steps.compute_ns)
-            stats.record_success(record)
-            if job.parents and (ensemble := job.parents[0].steps):
-                ensemble.add(record)
-        else:
-            stats.record_failure(job.failure_reason, job.ended_ns - job.accepted_ns)
-        if self._dispatcher and self._dispatcher.max_unfinished:
-            self._dispatcher.note_end(job)
-
     @property
     def instances(self) -> list[InstanceRunner]:
         return self._dispatcher.instances if self._dispatcher else []
 
     @property
     def unready_reason(self) -> str:
-        return self.scheduler.unready_reason()
+        return self._scheduler.unready_reason()
 
     @property
     def ready(self) -> bool:
@@ -194,18 +210,20 @@ class ServedModel:
 
     @property
     def idle_secs(self) -> float:
-        return 0 if self.is_busy else (monotonic_ns() - self._last_end_ns) / 1e9
+        return 0 if self.is_busy else (monotonic_ns() - self._ledger.last_end_ns) / 1e9
 
     @property
     def labels(self) -> dict[str, list[str]]:
         """By output. An ensemble's outputs inherit those of the steps that make them."""
-        if isinstance(self.scheduler, Ensemble):
-            return self.scheduler.inherited_labels() | self._labels
+        if isinstance(self._scheduler, Ensemble):
+            return self._scheduler.inherited_labels() | self._labels
         return self._labels
 
-    def parts(self) -> tuple[ServedModel, ...]:
+    def parts(self) -> tuple[Model, ...]:
         """The copies on which its answers depend: itself, and for an ensemble its steps."""
-        return (self, *self.scheduler.parts()) if isinstance(self.scheduler, Ensemble) else (self,)
+        return (
+            (self, *self._scheduler.parts()) if isinstance(self._scheduler, Ensemble) else (self,)
+        )
 
     def metadata(self) -> dict[str, Any]:
         platform = self.config.platform or self.config.backend
@@ -213,12 +231,12 @@ class ServedModel:
 
     def continues(self, sequence_id: int | str) -> bool:
         """Whether the sequence is open here, or for an ensemble at one of its steps."""
-        return self.scheduler.continues(sequence_id)
+        return self._scheduler.continues(sequence_id)
 
     def add_instance(self, instance: InstanceRunner) -> None:
         assert self._dispatcher
         self._dispatcher.add_instance(instance)
-        self._last_end_ns = monotonic_ns()  # Loading is not being idle.
+        self._ledger.last_end_ns = monotonic_ns()  # Loading is not being idle.
         if timeout := self.options.execute_timeout_secs:
             instance.watch(timeout)
 

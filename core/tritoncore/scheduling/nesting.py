@@ -1,12 +1,61 @@
-"""The family tree of nested requests, and the refusal of one that could only wait for it."""
+"""The tree of nested requests: ensembles' steps, and calls that a model makes while it runs.
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+A model's calls are kept with its execution, so that a whole batch shares one set of children.
+An ensemble's request has no execution, and keeps its steps itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
 from tritoncore.errors import ServingError
-from tritoncore.scheduling.instance import Execution, InstanceRunner
-from tritoncore.scheduling.job import Child, Job
-from tritoncore.scheduling.rate_limiter import RateLimiter, Resource
+from tritoncore.metrics.record import StepTimes
+
+if TYPE_CHECKING:
+    from tritoncore.scheduling.execution import Execution
+    from tritoncore.scheduling.job import Job
+
+
+class Child(Protocol):
+    """A nested request, as its parents see it."""
+
+    @property
+    def parents(self) -> Sequence[Job]: ...
+
+    def cancel(self) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Nesting:
+    """The part of a job that has parents, or is an ensemble's."""
+
+    parents: Sequence[Job] = ()
+    sibling_sets: Sequence[set[Child]] = ()
+    """Its parents' sets of children, which it leaves when it ends."""
+    children: set[Child] | None = None
+    step_times: StepTimes | None = None
+    """Only an ensemble's request has them."""
+
+
+def nesting_of(job: Job) -> Nesting:
+    job.nesting = job.nesting or Nesting()
+    return job.nesting
+
+
+def step_times_of(job: Job) -> StepTimes | None:
+    return job.nesting.step_times if job.nesting else None
+
+
+def is_ensemble_step(parents: Sequence[Job]) -> bool:
+    return bool(parents and step_times_of(parents[0]))
+
+
+def children_of(job: Job) -> tuple[Child, ...]:
+    """With those of the other requests of its batch."""
+    keeper = job.execution or job.nesting
+    return tuple(keeper.children or ()) if keeper else ()
 
 
 def _whole_batch(parents: Sequence[Job]) -> Execution | None:
@@ -15,19 +64,33 @@ def _whole_batch(parents: Sequence[Job]) -> Execution | None:
     return execution if execution is not None and execution.batch is parents else None
 
 
-def join(child: Child) -> list[set[Child]]:
-    """Returns the sets that it must leave when it ends. A whole batch shares one."""
-    execution = _whole_batch(child.parents)
-    families = []
-    for head in [execution] if execution else {p.execution or p for p in child.parents}:
-        if head.children is None:
-            head.children = set()
-        head.children.add(child)
-        families.append(head.children)
-    return families
+def join_parents(child: Child) -> list[set[Child]]:
+    """Returns the sets that it must leave when it ends."""
+    parents = child.parents
+    execution = _whole_batch(parents)
+    sibling_sets = []
+    for keeper in [execution] if execution else {p.execution or nesting_of(p) for p in parents}:
+        if keeper.children is None:
+            keeper.children = set()
+        keeper.children.add(child)
+        sibling_sets.append(keeper.children)
+    return sibling_sets
 
 
-def _ancestors(parents: Sequence[Job]) -> set[Execution]:
+def cancel_orphans(job: Job) -> None:
+    """Cancels those children of a cancelled job that no other parent still wants."""
+    for child in children_of(job):
+        if job in child.parents and all(p.cancelled or p.ended_ns for p in child.parents):
+            child.cancel()
+
+
+def fail_with_steps(ensemble: Job, error: ServingError) -> None:
+    ensemble.fail(error)
+    for step in children_of(ensemble):
+        step.cancel()
+
+
+def ancestors(parents: Sequence[Job]) -> set[Execution]:
     """The executions on whose behalf a request with these parents is made."""
     execution = _whole_batch(parents)
     if execution and execution.ancestors:
@@ -42,47 +105,3 @@ def _ancestors(parents: Sequence[Job]) -> set[Execution]:
     if execution:
         execution.ancestors = found
     return found
-
-
-def descendants(executions: Iterable[Execution]) -> set[Job]:
-    """The open requests that are made on their behalf. Any thread may ask."""
-    found: set[Job] = set()
-    heads: set[Execution | Job] = set(executions)
-    while heads:
-        children = [child for head in heads for child in tuple(head.children or ())]
-        generation = {child for child in children if isinstance(child, Job)} - found
-        found |= generation
-        heads = {job.execution or job for job in generation}
-    return found
-
-
-def refuse_deadlock(
-    model: str, instances: Sequence[InstanceRunner], parents: Sequence[Job], limiter: RateLimiter
-) -> None:
-    holders = [each.instance for each in _ancestors(parents) if each.batch is not None]
-    if not holders or not instances:
-        return
-    lacking = "every instance of it"
-    for instance in instances:
-        if instance.is_dead or holders.count(instance) >= instance.concurrency:
-            continue
-        if not (instance.claim and instance.claim.needs):
-            return
-        held: Counter[Resource] = Counter()
-        for holder in holders:
-            held.update(holder.claim.needs if holder.claim else ())
-        if limiter.fits(instance.claim, held):
-            return
-        names = sorted({key[0] for key in instance.claim.needs if held[key]})
-        lacking = f"the rate limiter resource that it needs ({', '.join(names)})"
-    if all(instance.is_dead for instance in instances):
-        return
-
-    chain = [model]
-    while parents:
-        chain.append(parents[0].model.name)
-        parents = parents[0].parents
-    raise ServingError(
-        f"the call to model '{model}' would deadlock, because its own callers hold {lacking}: "
-        + " -> ".join(reversed(chain))
-    )

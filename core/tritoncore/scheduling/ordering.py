@@ -1,36 +1,56 @@
-"""`preserve_ordering`: responses leave in the order in which their requests were started."""
+"""`preserve_ordering`: responses leave in the order in which their requests were entered here."""
 
-from collections import deque
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 
+from tritoncore.config.schema import ModelConfig, ModelQueuePolicy
 from tritoncore.messages import InferResponse
 from tritoncore.scheduling.job import Job
 
 
-class ResponseOrder:
-    def __init__(self) -> None:
-        self._started: deque[Job] = deque()
-        self._held: dict[Job, list[InferResponse]] = {}
+def is_fixed_on_arrival(config: ModelConfig, max_unfinished: int) -> bool:
+    """Whether the order is known as requests arrive, so that they may start in any other.
 
-    def enter(self, job: Job) -> None:
-        """Called under the runtime's lock, on any thread."""
-        if job.order is None:
-            job.order = self
-            self._started.append(job)
+    DELAY changes it later. Under a cap on unfinished requests, those that are held here
+    could keep an earlier one from ever starting.
+    """
+    batching = config.dynamic_batching
+    policies = batching.default_queue_policy, *batching.priority_queue_policy.values()
+    delays = any(policy.timeout_action == ModelQueuePolicy.DELAY for policy in policies)
+    return batching.preserve_ordering and not (delays or max_unfinished)
+
+
+class ResponseOrder:
+    """For the loop only."""
+
+    def __init__(self, deliver: Callable[[Job, InferResponse], None], on_arrival: bool) -> None:
+        self.on_arrival = on_arrival
+        """Whether requests are entered as they arrive, or else as they start."""
+        self._deliver = deliver
+        self._held: OrderedDict[Job, list[InferResponse]] = OrderedDict()
+
+    def enter(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if not job.ended_ns:
+                self._held.setdefault(job, [])
 
     def offer(self, job: Job, response: InferResponse) -> None:
-        if job.ended_ns:
+        if job not in self._held:
+            self._deliver(job, response)
             return
-        self._held.setdefault(job, []).append(response)
-        if job.flow and job.flow.is_filling:
-            # Its model would soon wait for room, and then might never finish the earlier requests.
+        self._held[job].append(response)
+        # A request that never ran has only an error to give. With a stream that is filling, the
+        # model would soon wait for room, and then might never finish the earlier requests.
+        if job.execution is None or (job.stream and job.stream.is_filling):
             self._release(job)
-        while self._started:
-            first = self._started[0]
-            self._release(first)
-            if not first.ended_ns:
-                return
-            self._started.popleft()
+        while self._held and self._release(next(iter(self._held))):
+            pass
 
-    def _release(self, job: Job) -> None:
-        for response in self._held.pop(job, ()):
-            job.deliver(response)
+    def _release(self, job: Job) -> bool:
+        """Returns whether the job has ended."""
+        responses, self._held[job] = self._held[job], []
+        for response in responses:
+            self._deliver(job, response)
+        if job.ended_ns:
+            del self._held[job]
+        return bool(job.ended_ns)

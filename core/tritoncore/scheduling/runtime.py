@@ -4,39 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from threading import Lock
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferRequest, OnResponse, Window
 from tritoncore.metrics import Metrics
 from tritoncore.metrics.tracing import Tracer
+from tritoncore.policies.rate_limiter import RateLimiter
 from tritoncore.scheduling.alarms import Alarms
 from tritoncore.scheduling.cache import ResponseCache
 from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.lookup import Models
 from tritoncore.scheduling.mailbox import Mailbox
-from tritoncore.scheduling.rate_limiter import RateLimiter
 from tritoncore.scheduling.waiting import WaitingCall
 from tritoncore.settings import Settings
 
 if TYPE_CHECKING:
     from tritoncore.scheduling.dispatcher import Dispatcher
-    from tritoncore.scheduling.model import ServedModel
 
 logger = logging.getLogger(__name__)
-
-
-class Models(Protocol):
-    """The repository's look-ups. `namespace` is the caller's."""
-
-    def find(self, name: str, version: str, namespace: str | None) -> ServedModel: ...
-
-    def find_sequence(
-        self, name: str, version: str, namespace: str | None, sequence_id: int | str
-    ) -> ServedModel | None: ...
-
-    def load_on_demand(self, name: str) -> Awaitable[None] | None: ...
 
 
 class Runtime:
@@ -97,4 +85,14 @@ class Runtime:
             model = self.models.find(request.model_name, request.model_version, namespace)
             return model.accept(request, on_response, window, parents)
 
-        return WaitingCall(self, loading, accept, request, on_response, parents)
+        def end_wait() -> None:
+            self.held_bytes -= request.nbytes
+            self.waiting.remove(call)
+
+        if parents:
+            self.held_bytes += request.nbytes
+        else:
+            self.hold_bytes(request.nbytes)
+        call = WaitingCall(loading, end_wait, accept, request, on_response, parents)
+        self.waiting.add(call)
+        return call

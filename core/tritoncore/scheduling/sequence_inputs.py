@@ -20,15 +20,18 @@ def _frozen(array: Array) -> Array:
 
 
 class SequenceInputs:
+    """Implements the sequence batcher's `Controls`."""
+
     def __init__(self, config: ModelConfig, initial_state: Mapping[str, Array]) -> None:
         self._model = config.name
         self._axis = (1,) if config.max_batch_size else ()
         self._flags: dict[int, tuple[str, list[Array]]] = {}
         self._id_name = ""
-        self.id_dtype: DType | None = None
+        self._id_dtype: DType | None = None
         for control_input in config.sequence_batching.control_input:
             for control in control_input.control:
                 self._add_control(control_input.name, control)
+        self.takes_text_ids = self._id_dtype is not None and self._id_dtype.hasobject
         self._state_input_of = {s.output_name: s.input_name for s in config.sequence_batching.state}
         self._initial = {
             name: _frozen(value.reshape(self._axis + value.shape))
@@ -37,7 +40,7 @@ class SequenceInputs:
 
     def _add_control(self, name: str, control: ModelSequenceBatching.Control) -> None:
         if control.kind == Control.CONTROL_SEQUENCE_CORRID:
-            self._id_name, self.id_dtype = name, CONFIG_DTYPES[control.data_type]
+            self._id_name, self._id_dtype = name, CONFIG_DTYPES[control.data_type]
             return
         choices: list[tuple[Any, type]] = [
             (control.int32_false_true, np.int32),
@@ -49,7 +52,7 @@ class SequenceInputs:
         self._flags[control.kind] = (name, arrays)
 
     def check_id(self, sequence_id: int | str) -> None:
-        dtype = self.id_dtype
+        dtype = self._id_dtype
         if dtype is None:
             return
         if isinstance(sequence_id, str):
@@ -64,7 +67,6 @@ class SequenceInputs:
             )
 
     def prepare(self, job: Job, state: dict[str, Tensor]) -> None:
-        """Readies the next job of a sequence. The job's outputs will update `state`."""
         self._set_controls(job, ready=True)
         if not self._initial:
             return
@@ -72,21 +74,20 @@ class SequenceInputs:
             state.update(self._initial)
         job.inputs.update(state)
         job.outputs = tuple(dict.fromkeys([*job.wanted, *self._state_input_of]))
-        job.keep_outputs = lambda outputs: self._keep_state(outputs, state)
+        job.keep_state = lambda outputs: self._keep_state(outputs, state)
         # State that grows, like a KV cache, can only be batched with state of the same shape.
-        own_key = job.model.signature.batching_key(job.inputs) if self._axis else None
+        own_key = job.owner.signature.batching_key(job.inputs) if self._axis else None
         job.batching_key = (own_key, *(tensor.shape for tensor in state.values()))
 
     def filler(self, like: Job) -> Job:
-        """A request for a slot that has none, so that the later slots keep their rows."""
         inputs: dict[str, Tensor] = {
             name: zeros(tensor.shape, tensor.dtype) for name, tensor in like.inputs.items()
         }
-        job = Job(like.model, InferRequest(like.model.name, inputs), like.wanted, 1, ignore)
+        job = Job(
+            like.owner, InferRequest(self._model, inputs), like.wanted, 1, ignore, like.window
+        )
         job.outputs = like.outputs
-        job.counted = False
-        if like.window:
-            job.open_stream(like.window, 0)
+        if job.stream:
             job.on_response = lambda response: job.mark_read()
         self._set_controls(job, ready=False)
         return job
@@ -99,11 +100,11 @@ class SequenceInputs:
         }
         for kind, (name, arrays) in self._flags.items():
             job.inputs[name] = arrays[truth[kind]]
-        if self.id_dtype is not None and ready:
+        if self._id_dtype is not None and ready:
             value = (
                 job.sequence_id.encode() if isinstance(job.sequence_id, str) else job.sequence_id
             )
-            job.inputs[self._id_name] = np.full((*self._axis, 1), value, self.id_dtype)
+            job.inputs[self._id_name] = np.full((*self._axis, 1), value, self._id_dtype)
 
     def _keep_state(self, outputs: dict[str, Tensor], state: dict[str, Tensor]) -> None:
         for output_name, input_name in self._state_input_of.items():

@@ -1,11 +1,12 @@
 """A model's inputs and outputs: what a request must look like, and `reshape` both ways."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from operator import is_
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from tritoncore.config.schema import ModelConfig, ModelInput, ModelOutput
 from tritoncore.config.tensors import any_rank_names, translate
@@ -36,22 +37,30 @@ class _Port:
     """As clients see it."""
     inner_shape: Shape | None
     """As the model sees it, if it is reshaped."""
-    dims: Shape
     batched: bool
     any_rank: bool
+    fixed_axes: Callable[[Shape], object]
+    """Picks from a shape of the right rank the sizes that the config fixes."""
+    fixed_sizes: object
+    numeric_dtype: DType | None
 
     @classmethod
     def of(cls, tensor: ModelInput | ModelOutput, config: ModelConfig) -> "_Port":
         batched = config.max_batch_size > 0 and not tensor.is_shape_tensor
         axis = (-1,) if batched else ()
+        shape, dtype = (*axis, *tensor.dims), CONFIG_DTYPES[tensor.data_type]
+        axes = [index for index, size in enumerate(shape) if size != -1]
+        fixed_axes = itemgetter(*axes) if axes else itemgetter(slice(0))
         return cls(
             name=tensor.name,
-            dtype=CONFIG_DTYPES[tensor.data_type],
-            shape=(*axis, *tensor.dims),
+            dtype=dtype,
+            shape=shape,
             inner_shape=(*axis, *tensor.reshape.shape) if tensor.HasField("reshape") else None,
-            dims=tuple(tensor.dims),
             batched=batched,
             any_rank=tensor.name in any_rank_names(config),
+            fixed_axes=fixed_axes,
+            fixed_sizes=fixed_axes(shape),
+            numeric_dtype=dtype if dtype in _NUMERIC else None,
         )
 
     def fits(self, shape: Shape) -> bool:
@@ -79,14 +88,14 @@ class Signature:
         self._required = frozenset(each.name for each in config.input if not each.optional)
         self._ragged = frozenset(each.name for each in config.input if each.allow_ragged_batch)
         self._reshaped_inputs = [p for p in self._inputs.values() if p.inner_shape is not None]
-        # The names, types and shapes of the last inputs that passed just as they were.
-        self._last_form: list[object] | None = None
-        self._last_rows = 0
         self.output_names = tuple(self._outputs)
-        # Whether two valid requests can be unfit to share a batch.
-        self.varies = self._max_rows > 1 and any(
-            -1 in each.dims or each.optional or each.is_shape_tensor for each in config.input
-        )
+        batches = config.HasField("dynamic_batching") or config.HasField("sequence_batching")
+        self.varying_inputs = [
+            self._inputs[each.name]
+            for each in (config.input if batches and self._max_rows > 1 else ())
+            if -1 in each.dims or each.optional or each.is_shape_tensor
+        ]
+        """Those that can make two valid requests unfit to share a batch."""
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -96,18 +105,6 @@ class Signature:
 
     def check_inputs(self, inputs: dict[str, Tensor], from_ensemble: bool) -> int:
         """Validates the inputs, reshapes them in place for the model, and returns the rows."""
-        form: list[object] = []
-        for name, tensor in inputs.items():
-            form += name, tensor.dtype, tensor.shape
-        if form == self._last_form:
-            return self._last_rows
-        given = list(inputs.values())
-        rows = self._check_and_reshape(inputs, from_ensemble)
-        if all(map(is_, given, inputs.values())):
-            self._last_form, self._last_rows = form, rows
-        return rows
-
-    def _check_and_reshape(self, inputs: dict[str, Tensor], from_ensemble: bool) -> int:
         rows, first = -1, ""
         for name, tensor in inputs.items():
             port = self._inputs.get(name)
@@ -116,13 +113,15 @@ class Signature:
                     f"model '{self._model}' has no input '{name}'; "
                     f"its inputs are {_listed(self._inputs)}"
                 )
-            if tensor.dtype != port.dtype:
+            if tensor.dtype is not port.dtype and tensor.dtype != port.dtype:
                 raise invalid(
                     f"input '{name}' is {DATATYPES.get(tensor.dtype, tensor.dtype)}, "
                     f"but model '{self._model}' expects {DATATYPES[port.dtype]}"
                 )
             shape = tensor.shape
-            if not (shape and shape[port.batched :] == port.dims) and not port.fits(shape):
+            if (
+                len(shape) != len(port.shape) or port.fixed_axes(shape) != port.fixed_sizes
+            ) and not port.fits(shape):
                 inputs[name] = tensor = self._refit(port, tensor, from_ensemble)
                 shape = tensor.shape
             if port.batched and shape[0] != rows:
@@ -154,7 +153,7 @@ class Signature:
             return tensor.reshape(port.shape)
         is_shape_tensor = self._max_rows and not port.batched
         # It may lead with the batch size, as a value or as an axis.
-        if is_shape_tensor and (shape == (port.dims[0] + 1,) or shape[1:] == port.dims):
+        if is_shape_tensor and (shape == (port.shape[0] + 1,) or shape[1:] == port.shape):
             return tensor
         mended = port.with_batch_axis_mended(tensor)
         if from_ensemble and mended is not tensor:
@@ -180,16 +179,15 @@ class Signature:
 
     def batching_key(self, inputs: dict[str, Tensor]) -> Hashable:
         """Requests may share a batch if their keys are equal."""
-        parts: list[tuple[str, Hashable]] = []
-        for name, port in self._inputs.items():
-            if name not in inputs:
-                continue
-            if name in self._ragged:
-                parts.append((name, None))
+        parts: list[Hashable] = []
+        for port in self.varying_inputs:
+            tensor = inputs.get(port.name)
+            if tensor is None or port.name in self._ragged:
+                parts.append(tensor is None)
             elif port.batched:
-                parts.append((name, inputs[name].shape[1:]))
+                parts.append(tensor.shape[1:])
             else:  # A shape tensor: the whole batch gets one value.
-                parts.append((name, on_host(inputs[name]).tobytes()))
+                parts.append(on_host(tensor).tobytes())
         return tuple(parts)
 
     def present(
@@ -201,9 +199,9 @@ class Signature:
             tensor = outputs.get(name)
             if tensor is None:
                 continue
-            if type(tensor) is not np.ndarray or tensor.dtype not in _NUMERIC:
-                tensor = self._convert(name, tensor, device_outputs)
             port = self._outputs[name]
+            if type(tensor) is not ndarray or tensor.dtype is not port.numeric_dtype:
+                tensor = self._convert(name, tensor, device_outputs)
             if port.inner_shape is not None and _matches(tensor.shape, port.inner_shape):
                 tensor = tensor.reshape(translate(tensor.shape, port.inner_shape, port.shape))
             shown[name] = tensor
@@ -212,12 +210,12 @@ class Signature:
     def _convert(self, name: str, value: Any, device_outputs: bool) -> Tensor:
         if isinstance(value, DeviceTensor):
             return value if device_outputs else value.to_host()
-        if isinstance(value, np.ndarray | np.generic) and (
+        if isinstance(value, ndarray | np.generic) and (
             value.dtype in _NUMERIC
             or (value.dtype.hasobject and all(isinstance(item, bytes) for item in value.flat))
         ):
             return np.asarray(value)
-        kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value)
+        kind = f"an array of {value.dtype}" if isinstance(value, ndarray) else type(value)
         raise ServingError(
             f"model '{self._model}' gave {kind} for the output '{name}', which must be a NumPy "
             "array of one of the protocol's datatypes (for BYTES, an object array of bytes)"

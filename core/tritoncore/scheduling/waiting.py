@@ -1,20 +1,14 @@
 """A request that waits for its model: one that loads on demand, or whose old copy went first."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING
 
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferRequest, InferResponse, OnResponse
-from tritoncore.scheduling.flow import Flow
 from tritoncore.scheduling.job import Job, detached
-from tritoncore.scheduling.nesting import join
-
-if TYPE_CHECKING:
-    from tritoncore.scheduling.runtime import Runtime
+from tritoncore.scheduling.nesting import join_parents
+from tritoncore.scheduling.stream import ResponseStream
 
 
 class WaitingCall:
@@ -22,31 +16,25 @@ class WaitingCall:
 
     def __init__(
         self,
-        runtime: Runtime,
         loading: Awaitable[None],
+        end_wait: Callable[[], None],
         accept: Callable[[], Job],
         request: InferRequest,
         on_response: OnResponse,
         parents: Sequence[Job],
     ) -> None:
-        if parents:
-            runtime.held_bytes += request.nbytes
-        else:
-            runtime.hold_bytes(request.nbytes)
         self.parents = parents
         self._job: Job | None = None
         self._error = ServingError("the request was cancelled", Code.CANCELLED)
         self._cancelled = False
         self._waiting = ExitStack()
-        families = join(self)
-        runtime.waiting.add(self)
+        sibling_sets = join_parents(self)
 
-        def go_on(loaded: asyncio.Future[None]) -> None:
-            runtime.held_bytes -= request.nbytes
-            runtime.waiting.remove(self)
+        def on_loaded(loaded: asyncio.Future[None]) -> None:
+            end_wait()
             self._waiting.close()
-            for family in families:
-                family.discard(self)
+            for siblings in sibling_sets:
+                siblings.discard(self)
             if not (self._cancelled or loaded.cancelled()):
                 try:
                     loaded.result()
@@ -59,11 +47,11 @@ class WaitingCall:
 
         # Others may be waiting for the same load, so cancelling must not reach it.
         self._loaded = asyncio.shield(loading)
-        self._loaded.add_done_callback(go_on)
+        self._loaded.add_done_callback(on_loaded)
 
     @property
-    def flow(self) -> Flow | None:
-        return self._job.flow if self._job else None
+    def stream(self) -> ResponseStream | None:
+        return self._job.stream if self._job else None
 
     def wait_inside(self, context: AbstractContextManager[None]) -> None:
         """Leaves the context when the wait ends. If it cannot be entered, the request fails."""

@@ -27,15 +27,13 @@ async def warm_up(
 
         shapes = [tensor.shape for tensor in request.inputs.values()]
         rows = shapes[0][0] if model.config.max_batch_size and shapes else 1
-        job = Job(model, request, model.signature.output_names, rows, on_response)
-        job.counted = False
-        if model.decoupled:
-            job.open_stream(model.runtime.settings.stream_window, 0)
+        window = model.runtime.settings.stream_window if model.decoupled else None
+        job = Job(model, request, model.signature.output_names, rows, on_response, window)
         return job
 
     jobs = [make_job(request) for request in requests]
     with model.runtime.lock:
-        instance.run(jobs, monotonic_ns())
+        instance.run(jobs, 0, monotonic_ns())
     while instance.executions:
         await asyncio.sleep(0.001)
     for job in jobs:

@@ -1,10 +1,7 @@
 """Which steps of an ensemble a request needs, and how to call one."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,17 +9,17 @@ from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, OnResponse, Window
 from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.lookup import Model
+from tritoncore.scheduling.runtime import Runtime
 from tritoncore.scheduling.waiting import WaitingCall
 from tritoncore.tensors import Tensor
-
-if TYPE_CHECKING:
-    from tritoncore.scheduling.model import ServedModel
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Step:
     """`inputs` and `outputs` map the model's tensor names to the ensemble's."""
 
+    runtime: Runtime
     number: int
     model: str
     version: str
@@ -34,9 +31,9 @@ class Step:
     """Those of `reads` that something else reads too."""
     gives_result: bool
 
-    def find(self, ensemble: ServedModel, sequence_id: int | str = 0) -> ServedModel:
+    def find(self, sequence_id: int | str = 0) -> Model:
         """By name each time, so that a reloaded model takes over at once."""
-        models, namespace = ensemble.runtime.models, self.namespace or ensemble.namespace
+        models, namespace = self.runtime.models, self.namespace
         if sequence_id:
             # The ensemble may have pinned another version when the sequence began.
             for version in dict.fromkeys([self.version, ""]):
@@ -76,9 +73,9 @@ class Step:
             job.device_outputs or not self.gives_result,
         )
         try:
-            model = self.find(job.model, 0 if job.sequence_start else job.sequence_id)
+            model = self.find(0 if job.sequence_start else job.sequence_id)
         except ServingError as error:
-            runtime, namespace = job.model.runtime, self.namespace or job.model.namespace
+            runtime, namespace = self.runtime, self.namespace
             if call := runtime.accept_when_loaded(request, on_response, window, (job,), namespace):
                 return call
             raise self.blame(job, error) from None
@@ -93,14 +90,16 @@ class Step:
             raise self.blame(job, detailed) from None
 
     def blame(self, job: Job, error: ServingError) -> ServingError:
-        where = f"in ensemble '{job.model.name}', step {self.number} (model '{self.model}')"
+        where = f"in ensemble '{job.owner.name}', step {self.number} (model '{self.model}')"
         return ServingError(f"{where}: {error.message}", error.code)
 
 
 class Plan:
     """The steps that lead to some of an ensemble's outputs."""
 
-    def __init__(self, config: ModelConfig, wanted: Sequence[str]) -> None:
+    def __init__(
+        self, runtime: Runtime, namespace: str, config: ModelConfig, wanted: Collection[str]
+    ) -> None:
         configured = list(config.ensemble_scheduling.step)
         needed = set(wanted)
         chosen: set[int] = set()
@@ -121,10 +120,11 @@ class Plan:
             outputs = {name: target for name, target in step.output_map.items() if target in needed}
             self.steps.append(
                 Step(
+                    runtime=runtime,
                     number=index + 1,
                     model=step.model_name,
                     version=str(step.model_version) if step.model_version >= 0 else "",
-                    namespace=step.model_namespace,
+                    namespace=step.model_namespace or namespace,
                     inputs=dict(step.input_map),
                     outputs=outputs,
                     reads=reads,

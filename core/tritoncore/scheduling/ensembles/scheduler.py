@@ -1,75 +1,35 @@
 """The ensemble scheduler. It has no queue: requests wait at the steps' own models."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
 
+from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferResponse, Parameters, Window
-from tritoncore.metrics.record import RequestRecord
-from tritoncore.scheduling.ensemble_plan import Plan, Step
-from tritoncore.scheduling.ensemble_stream import StreamingRun
+from tritoncore.metrics.record import StepTimes
+from tritoncore.scheduling.ensembles.plan import Plan, Step
+from tritoncore.scheduling.ensembles.streaming import StreamingRun
 from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.lookup import Model
+from tritoncore.scheduling.nesting import fail_with_steps, nesting_of
+from tritoncore.scheduling.runtime import Runtime
 from tritoncore.tensors import Tensor
-
-if TYPE_CHECKING:
-    from tritoncore.scheduling.model import ServedModel
-
-
-class _Record(NamedTuple):
-    id: str
-    rows: int
-    accepted_ns: int
-    started_ns: int
-    compute_start_ns: int
-    compute_end_ns: int
-    finished_ns: int
-    ended_ns: int
-    gpu_uuid: str = ""
-    cache_hit: bool = False
-
-
-class StepTimes:
-    """As in Triton, an ensemble's compute times are the sums of its steps', without their waits."""
-
-    __slots__ = ("compute_ns",)
-
-    def __init__(self) -> None:
-        self.compute_ns = 0, 0, 0
-
-    def add(self, step: RequestRecord) -> None:
-        input_ns, infer_ns, output_ns = self.compute_ns
-        self.compute_ns = (
-            input_ns + step.compute_start_ns - step.started_ns,
-            infer_ns + step.compute_end_ns - step.compute_start_ns,
-            output_ns + step.finished_ns - step.compute_end_ns,
-        )
-
-    def record(self, job: Job) -> RequestRecord:
-        started, start, end, finished = accumulate(self.compute_ns, initial=job.started_ns)
-        return _Record(
-            job.id, job.rows, job.accepted_ns, started, start, end, finished, job.ended_ns
-        )
 
 
 class Ensemble:
-    def __init__(self, model: ServedModel) -> None:
-        config, window = model.config, model.runtime.settings.stream_window
-        self._model = model
-        self._plan = lru_cache(maxsize=64)(partial(Plan, config))
-        self._steps = self._plan(model.signature.output_names).steps
+    def __init__(self, runtime: Runtime, namespace: str, config: ModelConfig) -> None:
+        self._plan = lru_cache(maxsize=64)(partial(Plan, runtime, namespace, config))
+        self._steps = self._plan(frozenset(each.name for each in config.output)).steps
+        window = runtime.settings.stream_window
         in_flight = config.ensemble_scheduling.max_inflight_requests
         self._window = Window(in_flight or window.count, window.nbytes)
 
     def enqueue(self, job: Job) -> None:
         job.started_ns = job.accepted_ns
-        job.steps = StepTimes()
-        plan = self._plan(job.wanted)
-        if job.flow:
+        nesting_of(job).step_times = StepTimes()
+        plan = self._plan(frozenset(job.wanted))
+        if job.stream:
             StreamingRun(job, plan, self._window).start()
         else:
             _Run(job, plan).start(plan.first)
@@ -80,7 +40,7 @@ class Ensemble:
     def continues(self, sequence_id: int | str) -> bool:
         return any(model.continues(sequence_id) for _, model in self._loaded_steps(sequence_id))
 
-    def parts(self) -> list[ServedModel]:
+    def parts(self) -> list[Model]:
         return [part for _, model in self._loaded_steps() for part in model.parts()]
 
     def inherited_labels(self) -> dict[str, list[str]]:
@@ -94,17 +54,17 @@ class Ensemble:
     def unready_reason(self) -> str:
         for step in self._steps:
             try:
-                reason = step.find(self._model).unready_reason
+                reason = step.find().unready_reason
             except ServingError as error:
                 reason = error.message
             if reason:
                 return f"its step '{step.model}' is not ready: {reason}"
         return ""
 
-    def _loaded_steps(self, sequence_id: int | str = 0) -> Iterator[tuple[Step, ServedModel]]:
+    def _loaded_steps(self, sequence_id: int | str = 0) -> Iterator[tuple[Step, Model]]:
         for step in self._steps:
             with suppress(ServingError):
-                yield step, step.find(self._model, sequence_id)
+                yield step, step.find(sequence_id)
 
 
 class _Run:
@@ -127,12 +87,12 @@ class _Run:
                 try:
                     step.call(job, values, partial(self._step_ended, step), None)
                 except ServingError as error:
-                    job.fail_with_children(error)
+                    fail_with_steps(job, error)
                     return
                 self._running += 1
         if not self._running:
             outputs = {name: t for name in job.wanted if (t := values.get(name)) is not None}
-            job.respond(job.model.signature.mend_outputs(outputs), self._parameters)
+            job.respond(job.owner.signature.mend_outputs(outputs), self._parameters)
 
     def _step_ended(self, step: Step, response: InferResponse) -> None:
         job = self._job
@@ -145,7 +105,7 @@ class _Run:
             if tensor is None and error is None and target in job.wanted:
                 error = ServingError(f"it did not give '{name}', for the output '{target}'")
         if error:
-            job.fail_with_children(step.blame(job, error))
+            fail_with_steps(job, step.blame(job, error))
         elif job.cancelled:
             job.respond()
         else:

@@ -19,8 +19,9 @@ from typing import NamedTuple
 
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferResponse, Parameters, Window
-from tritoncore.scheduling.ensemble_plan import Plan, Step
+from tritoncore.scheduling.ensembles.plan import Plan, Step
 from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.nesting import fail_with_steps
 from tritoncore.scheduling.waiting import WaitingCall
 from tritoncore.tensors import Tensor
 
@@ -112,14 +113,14 @@ class StreamingRun:
             while not job.cancelled and any([self._advance_node(node) for node in self._nodes]):  # noqa: C419
                 pass
         except ServingError as error:
-            job.fail_with_children(error)
+            fail_with_steps(job, error)
         if job.cancelled or not any(node.calls for node in self._nodes):
             job.respond()
 
     def _advance_node(self, node: _Node) -> bool:
         """Returns whether it did something that other nodes may have been waiting for."""
         while not node.exhausted and all(node.ports.values()):
-            self._fire(node)
+            self._call_with_next_values(node)
         if any(not port and name in self._ended_tensors for name, port in node.ports.items()):
             node.exhausted = True
             for port in node.ports.values():
@@ -130,14 +131,14 @@ class StreamingRun:
         changed = False
         while node.calls and (answer := node.calls[0].answer):
             call, changed = node.calls.popleft(), True
-            self._spread(node.step, answer, call.lease)
+            self._publish_answer(node.step, answer, call.lease)
             call.release()
         if node.exhausted and not (node.calls or node.closed):
             node.closed = changed = True
             self._ended_tensors.update(node.step.outputs.values())
         return changed
 
-    def _fire(self, node: _Node) -> None:
+    def _call_with_next_values(self, node: _Node) -> None:
         values = {
             name: port.popleft() if port[0].lease else port[0] for name, port in node.ports.items()
         }
@@ -159,7 +160,7 @@ class StreamingRun:
             outputs = {name: tensor for name, tensor in tensors.items() if tensor is not None}
             parameters = {k: v for e in values.values() for k, v in (e.parameters or {}).items()}
             self._job.send_nowait(
-                self._job.model.signature.mend_outputs(outputs),
+                self._job.owner.signature.mend_outputs(outputs),
                 parameters or None,
                 partial(_release_all, leases),
             )
@@ -169,15 +170,15 @@ class StreamingRun:
         if job.finished_ns:
             return
         if response.error:
-            job.fail_with_children(step.blame(job, response.error))
+            fail_with_steps(job, step.blame(job, response.error))
             return
         answer = response.outputs, response.parameters
-        if call.job and call.job.flow:
+        if call.job and call.job.stream:
             if call.lease:
                 call.lease.holders += 1
             lease = _Lease(partial(call.note_read, response.final))
             if response.outputs:
-                self._spread(step, answer, lease)
+                self._publish_answer(step, answer, lease)
             lease.release()
             if response.final:
                 node.calls.remove(call)
@@ -186,7 +187,7 @@ class StreamingRun:
             call.answer = answer
         self._advance()
 
-    def _spread(self, step: Step, answer: _Answer, lease: _Lease | None) -> None:
+    def _publish_answer(self, step: Step, answer: _Answer, lease: _Lease | None) -> None:
         outputs, parameters = answer
         for name, target in step.outputs.items():
             self._publish(target, _Value(outputs.get(name), parameters, lease))

@@ -9,12 +9,14 @@ from time import monotonic_ns
 from tritoncore.messages import Window
 
 
-class Flow:
+class ResponseStream:
     """Counts unread responses. Any thread may add one; only the loop takes them away."""
 
     def __init__(self, window: Window) -> None:
         self.unread: deque[tuple[int, Callable[[], None] | None]] = deque()
         self.reads = 0
+        self.has_responded = self.has_failed = False
+        self.stall_timer: asyncio.TimerHandle | None = None
         self._window = window
         self._nbytes = 0
         self._lock = Lock()
@@ -74,6 +76,8 @@ class Flow:
         with self._lock:
             self._open = False
             self._wake()
+        if self.stall_timer:
+            self.stall_timer.cancel()
 
     def discard(self) -> None:
         self.close()

@@ -1,0 +1,159 @@
+"""The default scheduler and the dynamic batcher.
+
+A free instance is given a batch from the line whose head is first, passing over lines that are
+only waiting out their queue delay.
+
+Only a batch that waiting could not change is staged. When none is, a free instance forms its own
+from whatever has arrived by then.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Generic, TypeAlias
+
+from tritoncore.config.schema import ModelConfig, ModelDynamicBatching
+from tritoncore.policies.policy import NEVER, Drop, Policy, Rule, Runner, T
+from tritoncore.policies.queue import RequestQueue
+
+Proposal: TypeAlias = tuple[list[T], bool, int]
+"""The batch, which is empty if it is better to wait; whether it is complete, in that neither time
+nor new requests would change it; and when the waiting ends."""
+
+
+class BatchFormer(Generic[T]):
+    """Chooses how many of the requests at the head of a line make the next batch."""
+
+    def __init__(
+        self,
+        max_rows: int,
+        preferred: Collection[int] = (),
+        delay_us: int = 0,
+        rule: Rule[T] | None = None,
+    ) -> None:
+        self._max_rows = max(max_rows, 1)
+        self._preferred = frozenset(preferred or [self._max_rows])
+        self._delay_ns = 1000 * delay_us
+        self._rule = rule
+        self.largest_preferred = max(self._preferred)
+
+    def propose(self, line: Iterable[T], now: int) -> Proposal[T]:
+        batch: list[T] = []
+        rows = preferred_count = preferred_rows = 0
+        max_rows, preferred, rule = self._max_rows, self._preferred, self._rule
+        closed = True
+        for ticket in line:
+            size = ticket.rows or 1  # Or a batch could hold any number of empty requests.
+            if rows and (rows + size > max_rows or (rule is not None and not rule(batch, ticket))):
+                break
+            batch.append(ticket)
+            rows += size
+            if rows in preferred:
+                preferred_count, preferred_rows = len(batch), rows
+            if rows >= max_rows:
+                break
+        else:
+            closed = False
+
+        if not batch or (closed and preferred_count in (0, len(batch))):
+            return batch, closed, NEVER
+        if not self._delay_ns:
+            complete = closed or preferred_rows == self.largest_preferred
+            return batch[:preferred_count] or batch, complete, NEVER
+        due = min([ticket.accepted_ns for ticket in batch]) + self._delay_ns
+        if closed and due <= now:
+            # As in Triton, a queue that has fallen behind gets full batches.
+            return batch, True, NEVER
+        if preferred_count:
+            return batch[:preferred_count], False, NEVER
+        if due <= now or rows > self.largest_preferred:
+            return batch, False, NEVER
+        return [], False, due
+
+
+def _within_one_shape(rule: Rule[T] | None) -> Rule[T]:
+    return lambda batch, ticket: (
+        ticket.batching_key == batch[0].batching_key and (rule is None or rule(batch, ticket))
+    )
+
+
+class DynamicBatcher(Policy[T]):
+    """Without `dynamic_batching` in the config, each batch is a single request."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        drop: Drop[T],
+        depth: int | None,
+        rule: Rule[T] | None = None,
+        by_shape: bool = True,
+    ) -> None:
+        """`depth` is the most batches to stage; None for twice the instance count.
+
+        Unless `by_shape`, there is a single line, and a request of another shape closes a batch.
+        """
+        if config.HasField("dynamic_batching"):
+            batching = config.dynamic_batching
+            self._former = BatchFormer(
+                config.max_batch_size,
+                batching.preferred_batch_size,
+                batching.max_queue_delay_microseconds,
+                rule if by_shape else _within_one_shape(rule),
+            )
+        else:
+            batching = ModelDynamicBatching()
+            batching.default_queue_policy.allow_timeout_override = True
+            self._former = BatchFormer(1)
+        self._queue = RequestQueue(config.name, batching, drop, by_shape)
+        self._fixed_depth = depth
+        self._depth = depth or 0
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._queue)
+
+    def add(self, ticket: T, now: int) -> None:
+        self._queue.add(ticket, now)
+
+    def remove(self, ticket: T, now: int) -> None:
+        self._queue.remove(ticket)
+
+    def begin_round(self, now: int) -> None:
+        self._queue.advance(now)
+
+    def peek(self, instance: Runner, now: int) -> list[T]:
+        while line := self._queue.turns.first:
+            if line.staged:
+                return line.staged[0]
+            batch, _, due = self._former.propose(line, now)
+            if batch:
+                return batch
+            self._queue.set_aside(line, due)
+        return []
+
+    def is_next_staged(self) -> bool:
+        line = self._queue.turns.first
+        return bool(line and line.staged)
+
+    def start(self, instance: Runner, tickets: list[T]) -> list[T]:
+        assert self._queue.turns.first
+        self._queue.remove_head(self._queue.turns.first, tickets)
+        return tickets
+
+    def end_round(self, now: int) -> int:
+        queue, former = self._queue, self._former
+        line = queue.turns.first
+        while (
+            line
+            and queue.staged < self._depth
+            and line.rows - line.staged_rows >= former.largest_preferred
+        ):
+            batch, complete, _ = former.propose(islice(line, line.staged_length, None), now)
+            if not complete:
+                break
+            queue.stage(line, batch)
+        self.staged = queue.staged
+        return min(queue.timeouts.first_rank, queue.set_aside_until.first_rank)
+
+    def set_instances(self, instances: Sequence[Runner], now: int) -> None:
+        if self._fixed_depth is None:
+            self._depth = 2 * len(instances)
+            self._queue.unstage_all()

@@ -1,0 +1,44 @@
+"""Other models, as an ensemble's step or a nested call finds them."""
+
+from collections.abc import Awaitable, Sequence
+from typing import Protocol
+
+from tritoncore.messages import InferRequest, OnResponse, Window
+from tritoncore.metrics import ModelStats
+from tritoncore.scheduling.job import Job
+
+
+class Model(Protocol):
+    """`ServedModel` implements it."""
+
+    stats: ModelStats
+
+    @property
+    def labels(self) -> dict[str, list[str]]: ...
+
+    @property
+    def unready_reason(self) -> str: ...
+
+    def accept(
+        self,
+        request: InferRequest,
+        on_response: OnResponse,
+        window: Window | None,
+        parents: Sequence[Job],
+    ) -> Job: ...
+
+    def continues(self, sequence_id: int | str) -> bool: ...
+
+    def parts(self) -> tuple["Model", ...]: ...
+
+
+class Models(Protocol):
+    """The repository's look-ups. `namespace` is the caller's."""
+
+    def find(self, name: str, version: str, namespace: str | None) -> Model: ...
+
+    def find_sequence(
+        self, name: str, version: str, namespace: str | None, sequence_id: int | str
+    ) -> Model | None: ...
+
+    def load_on_demand(self, name: str) -> Awaitable[None] | None: ...
