@@ -15,15 +15,15 @@ from pathlib import Path
 import atheris
 import hpack
 
-with atheris.instrument_imports(include=["tritoncore_frontends.grpc.direct"]):
+with atheris.instrument_imports(include=["tritoncore_frontends.http2"]):
     from tritoncore.errors import Code, ServingError
     from tritoncore_frontends.grpc import add_arguments
-    from tritoncore_frontends.grpc.calls import Streaming, Unary, logger
-    from tritoncore_frontends.grpc.direct import frames
-    from tritoncore_frontends.grpc.direct.connection import Connection
-    from tritoncore_frontends.grpc.direct.frames import frame
-    from tritoncore_frontends.grpc.direct.transport import DirectTransport
-    from tritoncore_frontends.grpc.reflection import Reflection
+    from tritoncore_frontends.http2 import frames
+    from tritoncore_frontends.http2.calls import Streaming, Unary, logger
+    from tritoncore_frontends.http2.connection import Connection
+    from tritoncore_frontends.http2.frames import frame
+    from tritoncore_frontends.http2.port import Port
+    from tritoncore_frontends.kserve.grpc.reflection import Reflection
 
 LOOP = asyncio.new_event_loop()
 PARSER = argparse.ArgumentParser()
@@ -52,7 +52,7 @@ class World(asyncio.Transport):
         return METHODS[path]
 
     def hold_bytes(self, count: int) -> None:
-        if self.held + count > 1000:
+        if self.held + count > 6000:
             raise ServingError("too much is held", Code.UNAVAILABLE)
         self.held += count
 
@@ -72,8 +72,8 @@ class World(asyncio.Transport):
 
 async def converse(style: int, data: bytes) -> None:
     world = World()
-    site = DirectTransport(world.route, OPTIONS, world, write_timeout=0)
-    connection = Connection(site)
+    port = Port(world.route, OPTIONS, world, write_timeout=0)
+    connection = Connection(port, set())
     connection.connection_made(world)
     data = frames.PREFACE + frame(frames.SETTINGS, 0, 0) + data
     while data:
@@ -87,7 +87,7 @@ async def converse(style: int, data: bytes) -> None:
     await asyncio.sleep(0)
     connection.connection_lost(None)
     await asyncio.sleep(0)
-    assert not (FAULTS or world.held or connection.calls or site.sessions), FAULTS
+    assert not (FAULTS or world.held or connection.calls or port.sessions), FAULTS
     position = 0
     while position < len(world.written):
         position += 9 + int.from_bytes(world.written[position : position + 3])

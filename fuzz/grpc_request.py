@@ -1,7 +1,6 @@
 """Fuzz the gRPC request decoder: any bytes give a request or a client error, and nothing else.
 
-Its short cuts (remembered layouts, stencils, and slicing a large message by hand) must also agree
-with a first, plain reading of the same bytes.
+Slicing a large message by hand must also agree with protobuf's reading of the same bytes.
 
 python fuzz/grpc_request.py -max_total_time=60 [CORPUS_FOLDER]
 """
@@ -15,15 +14,14 @@ from unittest.mock import patch
 import atheris
 
 with atheris.instrument_imports(include=["tritoncore.tensors", "tritoncore_frontends"]):
-    from tritoncore.api import SharedMemory
     from tritoncore.errors import Code, ServingError
     from tritoncore.messages import InferResponse
     from tritoncore.tensors import to_raw
     from tritoncore_frontends.common.limits import Limits
-    from tritoncore_frontends.grpc import decoding
-    from tritoncore_frontends.grpc import inference_pb2 as pb
-    from tritoncore_frontends.grpc.calls import status_of
-    from tritoncore_frontends.grpc.encoding import encode_response
+    from tritoncore_frontends.http2.calls import status_of
+    from tritoncore_frontends.kserve.grpc import decoding
+    from tritoncore_frontends.kserve.grpc import inference_pb2 as pb
+    from tritoncore_frontends.kserve.grpc.encoding import encode
 
 REGION = {
     "shared_memory_region": {"string_param": "r"},
@@ -58,31 +56,28 @@ SEEDS = [
         "outputs": [{"name": "y", "parameters": REGION}],
     },
 ]
-NO_REGIONS = SharedMemory(enabled=True)
-SEASONED = decoding.RequestDecoder(Limits(), NO_REGIONS)
 
 
-def outcome(decoder: decoding.RequestDecoder, wire: bytes) -> object:
+def outcome(wire: bytes) -> object:
     try:
-        request, delivery = decoder.decode(wire)
+        request, delivery, wants_bare_flag = decoding.decode(wire, Limits())
     except ServingError as error:
         assert error.code is Code.INVALID_ARGUMENT
         decoding.identify(wire)
         return status_of(error)[0]
     echo = InferResponse(request.model_name, "1", request.id, request.inputs, request.parameters)
-    pb.ModelStreamInferResponse.FromString(bytes(encode_response(echo, streamed=True)))
+    pb.ModelStreamInferResponse.FromString(bytes(encode(echo, streamed=True)))
     tensors = [(name, x.dtype, x.shape, bytes(to_raw(x))) for name, x in request.inputs.items()]
     # Parameters are compared as text, because NaN differs from itself.
     parameters = sorted(map(repr, request.parameters.items()))
-    return replace(request, inputs={}, parameters={}), tensors, parameters, delivery
+    wishes = delivery and vars(delivery), wants_bare_flag
+    return replace(request, inputs={}, parameters={}), tensors, parameters, wishes
 
 
 def try_one(wire: bytes) -> None:
-    expected = outcome(decoding.RequestDecoder(Limits(), NO_REGIONS), wire)
-    for _ in range(3):
-        assert outcome(SEASONED, wire) == expected
+    expected = outcome(wire)
     with patch.object(decoding, "_SLICE_FROM_BYTES", 0):
-        assert outcome(decoding.RequestDecoder(Limits(), NO_REGIONS), wire) == expected
+        assert outcome(wire) == expected
 
 
 def main() -> None:

@@ -64,7 +64,7 @@ class Window:
     nbytes: int = 16 << 20
 
 
-OnResponse: TypeAlias = Callable[[InferResponse], None]
+OnResponse: TypeAlias = Callable[[InferResponse], object]
 
 
 class Call(Protocol):

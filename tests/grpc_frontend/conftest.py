@@ -6,7 +6,7 @@ from tests.grpc_frontend.served import Client, write_models
 from tests.support.process import ServerProcess
 
 
-@pytest.fixture(scope="package", params=["direct", "queue", "aio"])
+@pytest.fixture(scope="package", params=["direct", "aio"])
 def transport(request):
     return f"--grpc-transport={request.param}"
 

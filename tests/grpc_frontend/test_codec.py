@@ -8,30 +8,25 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from tests.grpc_frontend.served import outputs_of, request, unwrap
-from tritoncore.api import SharedMemory
 from tritoncore.errors import Code, ServingError
-from tritoncore.messages import InferResponse
+from tritoncore.messages import InferRequest, InferResponse
 from tritoncore.tensors import DTYPES
 from tritoncore_frontends.common.limits import Limits
-from tritoncore_frontends.grpc.calls import status_of
-from tritoncore_frontends.grpc.decoding import RequestDecoder
-from tritoncore_frontends.grpc.encoding import encode_response
-from tritoncore_frontends.grpc.wire import split_field
+from tritoncore_frontends.http2.calls import status_of
+from tritoncore_frontends.kserve.grpc import decoding
+from tritoncore_frontends.kserve.grpc.encoding import encode
+from tritoncore_frontends.kserve.grpc.wire import split_field
 
 
-class NoEngine:
-    pass
-
-
-@pytest.fixture
-def decode():
-    decoder = RequestDecoder(Limits(4, 3), SharedMemory(enabled=False))
-    return lambda message: decoder.decode(message.SerializeToString())[0]
+def decode(message):
+    return decoding.decode(message.SerializeToString(), Limits(4, 3))[0]
 
 
 def random_array(rng):
     dtype = rng.choice(list(DTYPES.values()))
     shape = [rng.choice([0, 1, 2, 3, 31]) for _ in range(rng.randrange(4))]
+    if len(shape) == 1:
+        shape[0] *= 200
     array = np.empty(shape, dtype)
     if dtype.hasobject:
         array.flat = [rng.randbytes(rng.randrange(3)) for _ in range(array.size)]
@@ -45,19 +40,19 @@ def as_lists(tensors):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_random_tensors_survive_both_directions(decode, seed):
+def test_random_tensors_survive_both_directions(seed):
     rng = random.Random(seed)
     tensors = {f"t{n}é": random_array(rng) for n in range(rng.randrange(1, 5))}
-    for id in ("first", "from the remembered layout" * 9, "cut", "out", "é!", "", ""):
+    for id in ("", "é!", "long" * 50 * (seed % 3)):
         decoded = decode(request("m", id, tensors))
         assert (decoded.id, as_lists(decoded.inputs)) == (id, as_lists(tensors))
         assert all(array.flags.aligned for array in decoded.inputs.values())
 
     parameters = {"b": True, "i": -3, "u": 2**63, "f": 0.5, "s": "é"}
     response = InferResponse("m", "2", id, tensors, parameters, final=bool(seed % 2))
-    plain = service_pb2.ModelInferResponse.FromString(bytes(encode_response(response)))
+    plain = service_pb2.ModelInferResponse.FromString(bytes(encode(response)))
     streamed = service_pb2.ModelStreamInferResponse.FromString(
-        bytes(encode_response(response, streamed=True))
+        bytes(encode(response, streamed=True))
     )
     assert (plain.model_name, plain.model_version, plain.id) == ("m", "2", id)
     assert (outputs_of(plain), unwrap(plain.parameters)) == (as_lists(tensors), parameters)
@@ -85,64 +80,35 @@ def test_splitting_a_damaged_message_never_changes_its_meaning():
     assert split_count > 1000
 
 
-@pytest.mark.parametrize("count", [2, 5000])
-def test_stencil_never_reads_a_changed_message_differently(count):
-    def outcome(decoder, wire):
-        try:
-            decoded, delivery = decoder.decode(wire)
-            tensors = {name: array.tobytes() for name, array in decoded.inputs.items()}
-            assert all(array.flags.aligned for array in decoded.inputs.values())
-            return repr((decoded, delivery)), tensors
-        except ServingError as error:
-            return error.message
-
-    def new_decoder():
-        return RequestDecoder(Limits(), SharedMemory(enabled=False))
-
-    rng, seasoned = random.Random(0), new_decoder()
-    sound = request("m", "id", {"a": np.arange(count), "b": np.int8([1])}, x=1).SerializeToString()
-    for position in (*range(min(len(sound), 120)), *range(len(sound) - 20, len(sound))):
-        for value in (sound[position], 0xFF, rng.randrange(128)):
-            wire = sound[:position] + bytes([value]) + sound[position + 1 :]
-            assert outcome(seasoned, wire) == outcome(new_decoder(), wire)
-    assert seasoned._stencils[len(sound)]
-
-
 def test_large_output_is_not_copied():
     array = np.ones(100_000, np.uint8)
-    message = encode_response(InferResponse("m", "1", "", {"OUT": array}), streamed=True)
+    message = encode(InferResponse("m", "1", "", {"OUT": array}), streamed=True)
     assert np.shares_memory(message.pieces[-1], array)
     assert len(message) == len(bytes(message))
 
 
 def test_large_input_is_a_view_of_the_message():
     wire = request("m", inputs={"IN": np.ones(100_000, np.uint8)}).SerializeToString()
-    decoder = RequestDecoder(Limits(), None)
-    for _ in ("read in full", "from its layout", "by its stencil"):
-        decoded, _ = decoder.decode(wire)
-        assert np.shares_memory(decoded.inputs["IN"], np.frombuffer(wire, np.uint8))
+    decoded, *_ = decoding.decode(wire, Limits())
+    assert np.shares_memory(decoded.inputs["IN"], np.frombuffer(wire, np.uint8))
 
 
-def test_remembered_layout_keeps_every_field_and_shares_nothing(decode):
+def test_every_field_is_read():
     reserved = {"priority": 2, "timeout": 9, "sequence_start": True, "sequence_end": True}
     message = request("m", "a", outputs=[{"name": "OUT"}], sequence_id="s", own=1, **reserved)
     message.model_version = "3"
-    first = decode(message)
-    first.inputs.clear()
-    expected = repr(first)
-    for _ in range(2):
-        first.parameters["added"] = 1
-        first = decode(message)
-        assert first.inputs.pop("IN").tolist() == [1, 2]
-        assert repr(first) == expected
+    decoded = decode(message)
+    assert decoded.inputs.pop("IN").tolist() == [1, 2]
+    assert decoded == InferRequest(
+        "m", {}, "3", "a", ["OUT"], {"own": 1}, 2, 9, "s", True, True, nbytes=message.ByteSize()
+    )
 
 
 @pytest.mark.parametrize(
     ("raw", "naming"), [([bytes(7)], "takes 8"), ([bytes(8)] * 2, "2 entries for 1 inputs")]
 )
-def test_remembered_layout_still_checks_the_data(decode, raw, naming):
+def test_raw_contents_must_fit_the_inputs(raw, naming):
     message = request("m")
-    decode(message)
     message.raw_input_contents[:] = raw
     with pytest.raises(ServingError, match=naming):
         decode(message)
@@ -174,7 +140,7 @@ def tensor(datatype="INT8", shape=(1,), name="x", **contents):
         ({"parameters": {"priority": {"int64_param": -1}}}, "'priority' must be"),
     ],
 )
-def test_mistakes_are_named(decode, fields, naming):
+def test_mistakes_are_named(fields, naming):
     with pytest.raises(ServingError, match=naming) as caught:
         decode(service_pb2.ModelInferRequest(**fields))
     assert caught.value.code is Code.INVALID_ARGUMENT

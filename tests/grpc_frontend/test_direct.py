@@ -17,9 +17,9 @@ from hyperframe.frame import GoAwayFrame, HeadersFrame, PingFrame, RstStreamFram
 
 from tests.grpc_frontend.toy import ToyServer, headers_for, prefixed
 from tests.support.waiting import wait_until
-from tritoncore_frontends.grpc.calls import Status
-from tritoncore_frontends.grpc.direct import connection, frames, sender
-from tritoncore_frontends.grpc.direct.frames import STREAM_WINDOW, frame
+from tritoncore_frontends.http2 import connection, frames, sender
+from tritoncore_frontends.http2.calls import Status
+from tritoncore_frontends.http2.frames import STREAM_WINDOW, frame
 
 NOISE = random.Random(0).randbytes(3 * STREAM_WINDOW)
 GZIP = ("grpc-encoding", "gzip")
@@ -71,9 +71,11 @@ def test_large_message_is_read_only_and_ends_aligned(toy):
 
 def test_metadata_reaches_the_handler(toy):
     peer = toy.connect()
-    peer.start("/wait", b"", ("a", "1"), ("b-bin", "/w,AAE="), ("grpc-timeout", "99999999H"))
+    peer.start(
+        "/wait", b"", ("a", "1"), ("b-bin", "/w,AAE="), ("a", "2"), ("grpc-timeout", "99999999H")
+    )
     peer.sync()
-    assert toy.waiting[0][0].metadata == (("a", "1"), ("b-bin", b"\xff"), ("b-bin", b"\0\1"))
+    assert toy.metadata[0].items() >= {(b"a", b"1, 2"), (b"b-bin", b"\xff, \0\1")}
 
 
 def test_details_are_percent_encoded(toy):
@@ -129,8 +131,9 @@ def test_handler_that_does_not_read_stops_its_client(toy):
     stream = peer.open("/deaf")
     peer.send(stream, data[:STREAM_WINDOW], end=False)
     peer.sync()
-    assert (peer.h2.local_flow_control_window(stream), toy.held) == (0, STREAM_WINDOW)
-    toy.on_loop(next(iter(toy.site.sessions)).call.read)
+    assert peer.h2.local_flow_control_window(stream) == 0
+    assert STREAM_WINDOW <= toy.held < STREAM_WINDOW + 4096
+    toy.on_loop(next(iter(toy.transport.sessions)).call.read)
     peer.send(stream, data[STREAM_WINDOW:])
     assert peer.outcome(stream).body == data
 
@@ -174,7 +177,7 @@ def test_reset_disconnect_and_deadline_cancel(toy):
         (prefixed(b"x", True), (), Status.INVALID_ARGUMENT, "no grpc-encoding"),
         (prefixed(b"not gzip", True), [GZIP], Status.INVALID_ARGUMENT, "cannot be decompressed"),
         (prefixed(gzip.compress(b"x")[:-3], True), [GZIP], Status.INVALID_ARGUMENT, "cut short"),
-        (prefixed(gzip.compress(b"x") + b"x", True), [GZIP], Status.INVALID_ARGUMENT, "goes on"),
+        (prefixed(gzip.compress(b"x") + b"x", True), [GZIP], Status.INVALID_ARGUMENT, "cut short"),
         (prefixed(gzip.compress(bytes(100_001)), True), [GZIP], Status.RESOURCE_EXHAUSTED, "max"),
         (prefixed(b""), [("grpc-encoding", "snappy")], Status.UNIMPLEMENTED, "snappy"),
         (prefixed(b""), [("grpc-timeout", "soon")], Status.INTERNAL, "grpc-timeout"),
@@ -211,13 +214,52 @@ def test_bytes_count_as_they_arrive_or_inflate(start):
     claim = peer.open("/echo")
     peer.send(claim, b"\0\x7f\0\0\0" + bytes(1000), end=False)
     peer.sync()
-    assert 1000 <= toy.held <= 16_000
+    assert 1000 <= toy.held <= 20_000
     peer.send(claim, bytes(1_000_000), end=False)
     assert peer.status(claim)[0] == Status.UNAVAILABLE
     bomb = peer.open("/echo", GZIP)
     peer.send(bomb, prefixed(gzip.compress(bytes(10_000_000), 1), True))
     assert peer.status(bomb)[0] == Status.UNAVAILABLE
     assert toy.held == 0
+
+
+def test_headers_count_while_their_call_needs_them(start):
+    toy = start(max_held=100_000)
+    peer, token = toy.connect(), ("token", "x" * 10_000)
+    streams = [peer.open(path, token) for path in ("/wait", "/chat") * 6]
+    assert peer.status(streams[-1])[0] == Status.UNAVAILABLE
+    peer.sync()
+    before = toy.held
+    assert before > 80_000
+    peer.send(streams[0], prefixed(b""))
+    peer.sync()
+    assert toy.held < before - 10_000
+    assert toy.waiting[0][0].metadata == {}
+
+
+def test_trailers_after_the_answer_are_ignored(toy):
+    peer = toy.connect()
+    bystander, answered = peer.start("/wait", b""), peer.open("/absent")
+    assert peer.status(answered)[0] == Status.UNIMPLEMENTED
+    flags = frames.END_HEADERS | frames.END_STREAM
+    peer.socket.sendall(frame(frames.HEADERS, flags, answered, frames.literal(b"a", b"b")))
+    peer.sync()
+    toy.on_loop(lambda: toy.waiting[0][0].reply(b"kept"))
+    assert peer.reply(bystander) == b"kept"
+
+
+def test_content_length_must_be_true(toy):
+    peer = toy.connect()
+    short, right, long = (peer.start("/echo", b"abc", ("content-length", n)) for n in "789")
+    assert peer.reply(right) == b"abc"
+    assert peer.outcome(short).reset == peer.outcome(long).reset == ErrorCodes.PROTOCOL_ERROR
+
+
+@pytest.mark.parametrize("timeout", ["0S", "1n"])
+def test_call_past_its_deadline_is_not_answered(toy, timeout):
+    peer = toy.connect()
+    late = peer.start("/echo", b"", ("grpc-timeout", timeout))
+    assert peer.status(late)[0] == Status.DEADLINE_EXCEEDED
 
 
 def test_calls_past_the_limit_are_refused(toy, monkeypatch):
@@ -274,14 +316,21 @@ FAULTS = {
             "index past the table": b"\xbe",
             "short string": b"\0\5ab",
             "endless integer": b"\xff" * 20,
-            "huffman": b"\0\x81\0\0",
+            "huffman": b"\0\x84\xff\xff\xff\xff\0",
             "large table": b"\x3f\xe2\x1f",
-            "late table size": b"\x82\x20",
+            "torn integer": b"\x3f",
+            "name without a value": b"\0\1a",
         }.items()
     },
     "ENHANCE_YOUR_CALM": {
         "empty continuations": UNENDED + frame(frames.CONTINUATION, 0, 1) * 100,
         "full continuations": UNENDED + frame(frames.CONTINUATION, 0, 1, bytes(16384)) * 5,
+        "header bomb": frame(
+            frames.HEADERS,
+            frames.END_HEADERS,
+            1,
+            frames.literal(b"a", b"x" * 4000, indexed=True) + b"\xbe" * 9000,
+        ),
         "pings": frame(frames.PING, 0, 0, bytes(8)) * 10,
         "settings flood": frame(frames.SETTINGS, 0, 0) * 5000,
         "unknown frames": frame(0x20, 0, 0) * 60_000,
@@ -310,6 +359,12 @@ def test_fault_ends_its_connection_alone(toy, reason, name):
         headers_for("/echo", ("a", "x\r\ny")),
         headers_for("/echo", ("connection", "close")),
         headers_for("/echo", (":authority", "late")),
+        headers_for("/echo", ("a b", "x")),
+        headers_for("/echo", ("", "x")),
+        headers_for("/echo", ("te", "gzip")),
+        headers_for("/echo", ("content-length", "-1")),
+        [(":path", "/echo"), *headers_for("/echo")],
+        [(":status", "200"), *headers_for("/echo")],
         headers_for("/echo")[1:],
         headers_for(""),
     ],
@@ -333,12 +388,13 @@ def test_stalls_have_a_time_limit_but_idleness_has_none(start):
     unended, torn = toy.connect(), toy.connect()
     unended.socket.sendall(UNENDED)
     torn.socket.sendall(OPEN[:20])
-    upload = idle.open("/echo")
+    chat, bare, upload = idle.open("/chat"), idle.open("/echo"), idle.open("/echo")
     idle.send(upload, prefixed(bytes(100))[:50], end=False)
     for peer in (silent, unended, torn):
         assert "took too long" in farewell(peer)[1]
-    assert idle.status(upload)[0] == Status.DEADLINE_EXCEEDED
-    idle.sync()
+    assert idle.status(upload)[0] == idle.status(bare)[0] == Status.DEADLINE_EXCEEDED
+    idle.send(chat, prefixed(b"still there"))
+    assert idle.reply(chat) == b"still there"
 
 
 def open_wide(peer):
@@ -350,7 +406,7 @@ def test_full_socket_pauses_writing_until_it_is_read(toy):
     peer = toy.connect()
     open_wide(peer)
     streams = [peer.start("/zeros", b"12000000"), peer.start("/echo", b"small")]
-    (served,) = toy.site.connections
+    (served,) = toy.transport.connections
     wait_until(lambda: served.sender.paused)
     assert toy.on_loop(served.transport.get_write_buffer_size) < 3 * sender.WRITE_BYTES
     assert [len(peer.reply(stream)) for stream in streams] == [12_000_000, 5]
@@ -362,7 +418,7 @@ def test_client_that_never_reads_is_dropped_in_time(start):
     open_wide(peer)
     peer.start("/wait", b"bystander")
     peer.start("/zeros", b"30000000")
-    wait_until(lambda: toy.cancelled and not toy.site.connections)
+    wait_until(lambda: toy.cancelled and not toy.transport.connections)
 
 
 def test_client_that_never_reads_cannot_pile_up_refusals(toy, monkeypatch):
@@ -373,11 +429,11 @@ def test_client_that_never_reads_cannot_pile_up_refusals(toy, monkeypatch):
     with suppress(ConnectionError):
         for _ in range(100):
             peer.start("/absent", b"")
-    wait_until(lambda: not toy.site.connections)
+    wait_until(lambda: not toy.transport.connections)
 
 
 def test_unread_replies_are_counted_and_then_dropped(start, monkeypatch):
-    monkeypatch.setattr("tritoncore_frontends.grpc.direct.calls._FREE_WAIT_SECS", 0.05)
+    monkeypatch.setattr("tritoncore_frontends.http2.call_streams._FREE_WAIT_SECS", 0.05)
     peer = start(max_held=1_500_000, write_timeout=0.3).connect()
     peer.stalled = {1, 3}
     streams = [peer.start("/zeros", b"1000000") for _ in range(2)]

@@ -9,13 +9,12 @@ import pytest
 from hyperframe.frame import DataFrame, Frame
 
 from tests.grpc_frontend.toy import Toy, headers_for, options_for, prefixed
-from tritoncore_frontends.grpc.calls import Streaming
-from tritoncore_frontends.grpc.direct import frames
-from tritoncore_frontends.grpc.direct.connection import Connection
-from tritoncore_frontends.grpc.direct.fields import FieldDecoder, literal
-from tritoncore_frontends.grpc.direct.frames import frame
-from tritoncore_frontends.grpc.direct.heads import HeadReader
-from tritoncore_frontends.grpc.direct.transport import DirectTransport
+from tritoncore_frontends.http2 import frames
+from tritoncore_frontends.http2.calls import Streaming
+from tritoncore_frontends.http2.connection import Connection
+from tritoncore_frontends.http2.frames import frame, literal
+from tritoncore_frontends.http2.headers import FieldDecoder, check_headers
+from tritoncore_frontends.http2.port import Port
 
 GREETING = (
     frames.PREFACE
@@ -27,11 +26,11 @@ GREETING = (
 class Wire:
     """A connection whose writes are kept."""
 
-    def __init__(self, site):
+    def __init__(self, port):
         self.writes = []
         transport = Mock(write=self.writes.append, is_closing=lambda: False)
         transport.writelines = lambda pieces: self.writes.append(b"".join(pieces))
-        self.connection = Connection(site)
+        self.connection = Connection(port, set())
         self.connection.connection_made(transport)
 
     def feed(self, data):
@@ -51,8 +50,8 @@ class Wire:
         return bodies
 
 
-def site_for(toy):
-    return DirectTransport(toy.route, options_for(), toy, write_timeout=0)
+def port_for(toy):
+    return Port(toy.route, options_for(), toy, write_timeout=0)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -64,7 +63,8 @@ def test_fields_match_the_hpack_encoder(seed):
             encoder.header_table_size = rng.choice([0, 100, 4096])
         fields = [(rng.choice(words), rng.choice(words)) for _ in range(rng.randrange(12))]
         marked = [(*field, rng.random() < 0.2) for field in fields]
-        assert decoder.decode(encoder.encode(marked, huffman=rng.random() < 0.5)) == fields
+        decoded = decoder.decode(encoder.encode(marked, huffman=rng.random() < 0.5))
+        assert [field[:2] for field in decoded] == fields
 
 
 @pytest.mark.parametrize("size", [0, 126, 127, 128, 254, 255, 7000])
@@ -73,21 +73,16 @@ def test_literals_match_the_hpack_decoder(size):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_remembered_headers_follow_the_table(seed):
-    rng, encoder, hits = random.Random(seed), hpack.Encoder(), 0
-    reader = HeadReader(lambda path, metadata: path.decode())
+def test_headers_follow_the_table(seed):
+    rng, encoder, decoder = random.Random(seed), hpack.Encoder(), FieldDecoder()
     encoder.header_table_size = 600
     for _ in range(400):
-        path, key, secs = (
-            rng.choice(["/a", "/b"]),
-            rng.choice("xxxxyz"),
-            rng.choice([1, 1, 1, 2, 3]),
+        path, key = (
+            rng.choice([b"/a", b"/b"]),
+            rng.choice([b"x", b"y", rng.randbytes(9).hex().encode()]),
         )
-        block = encoder.encode(headers_for(path, ("grpc-timeout", f"{secs}S"), ("key", key)))
-        hits += block in reader.known
-        head, timeout = reader.known.get(block) or reader.read(block)
-        assert (head.method, head.metadata, timeout) == (path, (("key", key),), secs)
-    assert hits
+        headers = check_headers(decoder.decode(encoder.encode(headers_for(path, ("key", key)))))
+        assert (headers[b":path"], headers[b"key"]) == (path, key)
 
 
 def cut(rng, data, count):
@@ -131,8 +126,8 @@ def conversation(rng):
 def test_two_connections_read_the_same_however_their_bytes_are_cut(seed):
     async def converse():
         rng, toy = random.Random(seed), Toy()
-        site = site_for(toy)
-        talks = [(Wire(site), *conversation(rng)) for _ in range(2)]
+        port = port_for(toy)
+        talks = [(Wire(port), *conversation(rng)) for _ in range(2)]
         position = 0
         while any(position < len(data) for _, data, _ in talks):
             size = rng.choice([1, 2, 9, 50] if rng.random() < 0.9 else [3000, 150_000])
@@ -158,7 +153,7 @@ def test_long_run_of_messages_leaves_the_loop_its_turns():
             return Mock(on_message=lambda message: (heard.append(message), call.read()))
 
         toy.methods[b"/listen"] = Streaming(listen)
-        wire, messages = Wire(site_for(toy)), [b"%d" % number for number in range(1000)]
+        wire, messages = Wire(port_for(toy)), [b"%d" % number for number in range(1000)]
         block = hpack.Encoder().encode(headers_for("/listen"))
         wire.feed(GREETING + frame(frames.HEADERS, frames.END_HEADERS, 1, block))
         wire.feed(frame(frames.DATA, 0, 1, b"".join(map(prefixed, messages[:-1]))))
@@ -174,7 +169,7 @@ def test_long_run_of_messages_leaves_the_loop_its_turns():
 def test_replies_of_one_turn_share_a_write_and_a_lone_one_does_not_wait():
     async def converse():
         toy, encoder = Toy(), hpack.Encoder()
-        wire = Wire(site_for(toy))
+        wire = Wire(port_for(toy))
         wire.feed(GREETING)
         for streams, writes_at_once in (([1], 0), ([3], 1), ([5, 7, 9], 0)):
             for stream in streams:

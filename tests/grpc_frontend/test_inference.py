@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.shared_memory import SharedMemory
+from urllib.parse import quote
 
 import grpc
 import numpy as np
@@ -129,6 +130,8 @@ def test_long_error_keeps_its_status_and_both_ends(client, filler):
     with pytest.raises(grpc.RpcError) as caught:
         client.infer(request("puppet", error=f"first {filler * 30_000} last"))
     assert caught.value.code() is grpc.StatusCode.INVALID_ARGUMENT
+    # nginx has 4 KiB for all the trailers.
+    assert len(quote(caught.value.details(), safe=" []")) <= 3500
     assert f"first {filler}" in caught.value.details()
     assert caught.value.details().endswith(f"{filler} last")
 

@@ -16,10 +16,7 @@ from tests.grpc_frontend.served import Client, outputs_of, refused, request, unw
 from tests.grpc_frontend.toy import options_for
 from tests.support.waiting import TIMEOUT
 from tritoncore.errors import ServingError
-from tritoncore_frontends.grpc import queue_transport
-from tritoncore_frontends.grpc.aio_transport import AioTransport
-from tritoncore_frontends.grpc.grpcio_transports import transport_type
-from tritoncore_frontends.grpc.tls import tls_context
+from tritoncore_frontends.common.tls import tls_context
 
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
 
@@ -84,7 +81,7 @@ def test_tls_mistakes_name_their_flag(identities):
         (["--grpc-use-ssl-mutual", f"--grpc-root-cert={key}"], "holds no certificate"),
     ):
         with pytest.raises(ServingError, match=naming):
-            tls_context(options_for(*sound, *flags))
+            tls_context(options_for(*sound, *flags), "grpc")
 
 
 @pytest.fixture(scope="module")
@@ -206,23 +203,15 @@ def test_pool_size_below_one_is_refused(capsys):
     assert "from 1 to" in capsys.readouterr().err
 
 
-def test_default_transport_does_not_import_grpcio(launch, tmp_path):
-    server = launch(write_models(tmp_path / "models"), env={"PYTHONPROFILEIMPORTTIME": "1"})
+@pytest.mark.parametrize(("name", "on_grpcio"), [("auto", False), ("queue", True)])
+def test_only_aio_imports_grpcio_and_queue_names_it(launch, tmp_path, name, on_grpcio):
+    models, flag = write_models(tmp_path / "models"), f"--grpc-transport={name}"
+    server = launch(models, flag, env={"PYTHONPROFILEIMPORTTIME": "1"})
     with Client(server) as client:
         assert outputs_of(client.infer(request("echo"))) == {"OUT": [1, 2]}
     imported = {line.split("|")[-1].strip() for line in server.log().splitlines()}
-    assert "hpack" in imported
-    assert "grpc" not in imported
-
-
-def test_installed_grpcio_fits_the_queue_transport():
-    assert transport_type("queue") is queue_transport.QueueTransport
-
-
-def test_other_grpcio_falls_back_with_a_log_line(monkeypatch, caplog):
-    monkeypatch.setattr(queue_transport, "cygrpc", SimpleNamespace())
-    assert transport_type("queue") is AioTransport
-    assert "using the slower grpc.aio" in caplog.text
+    assert "jh2" in imported
+    assert ("grpc" in imported) == on_grpcio
 
 
 def test_shutdown_answers_accepted_requests_and_waits_for_no_idle_client(launch_with):

@@ -8,7 +8,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_reflection.v1alpha import reflection_pb2 as standard_reflection
 from tritonclient.grpc import service_pb2
 
-from tritoncore_frontends.grpc import inference_pb2, reflection_pb2
+from tritoncore_frontends.kserve.grpc import inference_pb2, reflection_pb2
 
 
 def wire_facts(module):
@@ -43,5 +43,5 @@ def test_same_messages_and_methods(ours, theirs):
 
 @pytest.mark.parametrize("step", [1, -1])
 def test_imports_beside_tritonclient_in_either_order(step):
-    modules = ["tritonclient.grpc", "tritoncore_frontends.grpc.listener"][::step]
+    modules = ["tritonclient.grpc", "tritoncore_frontends.kserve.grpc.listener"][::step]
     subprocess.run([sys.executable, "-c", f"import {', '.join(modules)}"], check=True)

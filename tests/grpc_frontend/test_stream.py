@@ -1,5 +1,6 @@
 """ModelStreamInfer: order, final flags, errors, flow control and cancellation."""
 
+import json
 import time
 
 import numpy as np
@@ -98,6 +99,31 @@ def test_header_turns_errors_into_a_status_and_cancels_the_rest(client):
         with refused("INVALID_ARGUMENT", "no more"):
             stream.read()
     client.wait_for("talker", "bystander.cancelled")
+
+
+def test_stream_that_fails_at_once_can_be_retried(server):
+    policy = {"maxAttempts": 3, "initialBackoff": "0.01s", "maxBackoff": "0.01s"}
+    policy |= {"backoffMultiplier": 1, "retryableStatusCodes": ["INVALID_ARGUMENT"]}
+    config = json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": policy}]})
+    before = server.metric("nv_inference_request_failure", model="puppet")
+    with (
+        Client(server, options=[("grpc.service_config", config)]) as client,
+        client.stream([("triton_grpc_error", "true")]) as stream,
+        refused("INVALID_ARGUMENT", "again"),
+    ):
+        stream.send(request("puppet", error="again"))
+        stream.read()
+    assert server.metric("nv_inference_request_failure", model="puppet") == before + 3
+
+
+def test_requests_converted_off_the_loop_keep_their_place(client):
+    strings = {"IN_BYTES": np.full(100_000, b"ab", object)}
+    with client.stream() as stream:
+        for id in "abc":
+            stream.send(request("mirror", id, strings), request("echo", id.upper()))
+        messages = stream.finish()
+    assert ids(messages) == list("aAbBcC")
+    assert outputs_of(messages[2].infer_response)["OUT_BYTES"] == [b"ab"] * 100_000
 
 
 @pytest.mark.parametrize("half_closed", [False, True])

@@ -15,9 +15,11 @@ from uvloop import new_event_loop
 
 from tests.support.waiting import TIMEOUT
 from tritoncore.errors import Code, ServingError, invalid
+from tritoncore_frontends.common.listening import listening_sockets
 from tritoncore_frontends.grpc import add_arguments
-from tritoncore_frontends.grpc.calls import Scattered, Streaming, Unary
-from tritoncore_frontends.grpc.direct.transport import DirectTransport
+from tritoncore_frontends.http2.calls import Scattered, Streaming, Unary
+from tritoncore_frontends.http2.port import Port
+from tritoncore_frontends.http2.transport import DirectTransport
 
 
 def options_for(*flags):
@@ -61,7 +63,7 @@ class Toy:
 
     def __init__(self, max_held=1 << 40):
         self.held, self.max_held = 0, max_held
-        self.waiting, self.cancelled = [], []
+        self.waiting, self.cancelled, self.metadata = [], [], []
         self.methods = {
             b"/echo": Unary(lambda call, message: call.reply(bytes(message))),
             b"/zeros": Unary(self._zeros),
@@ -89,6 +91,7 @@ class Toy:
 
     def _wait(self, call, message):
         call.on_cancel = lambda: self.cancelled.append(message)
+        self.metadata.append(call.metadata)
         self.waiting.append((call, message))
 
 
@@ -101,13 +104,14 @@ class ToyServer(Toy):
         self.loop.set_exception_handler(lambda _, context: self.errors.append(context))
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self._thread.start()
-        options = options_for("--grpc-address=127.0.0.1", "--grpc-port=0", *flags)
-        self.site = self.on_loop(
+        self.transport = self.on_loop(
             lambda: DirectTransport(
-                self.route, options, self, write_timeout=write_timeout, **limits
+                Port(self.route, options_for(*flags), self, write_timeout, **limits)
             )
         )
-        self._run(self.site.start())
+        listeners = listening_sockets("127.0.0.1", 0)
+        self.port = listeners[0].getsockname()[1]
+        self._run(self.transport.start(listeners))
 
     def on_loop(self, function):
         async def call():
@@ -116,18 +120,18 @@ class ToyServer(Toy):
         return self._run(call())
 
     def connect(self, **options):
-        self.peers.append(Peer(self.site.port, **options))
+        self.peers.append(Peer(self.port, **options))
         return self.peers[-1]
 
     def close(self):
         for peer in self.peers:
             peer.socket.close()
-        self._run(self.site.stop(1))
+        self._run(self.transport.stop(1))
         self._run(self.loop.shutdown_default_executor())
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
-        assert (self.errors, self.held, self.site.sessions) == ([], 0, set())
+        assert (self.errors, self.held, self.transport.sessions) == ([], 0, set())
 
     def _run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(TIMEOUT)

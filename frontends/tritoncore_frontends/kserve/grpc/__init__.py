@@ -1,0 +1,5 @@
+"""KServe v2 over gRPC, with Triton's extensions.
+
+A request passes through a transport (`http2` or `aio`), `service`, `inference` or `stream`, and
+`decoding`; its response through `encoding`.
+"""

@@ -1,0 +1,72 @@
+"""Opens the gRPC port on either transport, and closes it in good order."""
+
+import argparse
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from tritoncore.api import Code, ServerApi, ServingError
+from tritoncore_frontends.common.access import Access, warn_of_open_uploads
+from tritoncore_frontends.common.listening import address_text, listening_sockets
+from tritoncore_frontends.common.tls import tls_context
+from tritoncore_frontends.http2.calls import Router, Transport
+from tritoncore_frontends.http2.port import Port
+from tritoncore_frontends.http2.transport import DirectTransport
+from tritoncore_frontends.kserve.grpc.inference import Inference
+from tritoncore_frontends.kserve.grpc.service import Service
+from tritoncore_frontends.kserve.grpc.wire import leading_texts
+
+# By the time the port closes, every request has ended. These only bound the last writes.
+_FLUSH_SECS = 1.0
+_GOODBYE_SECS = 0.2
+
+
+@asynccontextmanager
+async def listen(server: ServerApi, options: argparse.Namespace) -> AsyncIterator[str]:
+    host, port = options.grpc_address, options.grpc_port
+    access = Access(options.grpc_restricted_protocol, "triton-grpc-protocol-")
+    if not options.grpc_use_ssl_mutual:
+        warn_of_open_uploads(server.settings, access, host, "--grpc-restricted-protocol")
+    inference = Inference(server, options, access.secret_headers)
+    transport = _transport(server, Service(server, inference, access).route, options)
+    try:
+        listeners = listening_sockets(host, port, options.reuse_grpc_port)
+        port = listeners[0].getsockname()[1]
+        await transport.start(listeners)
+    except OSError as error:
+        raise ServingError(
+            f"cannot listen for gRPC on {address_text(host, port)}: {error.strerror or error}; "
+            "change --grpc-port or --grpc-address",
+            Code.UNAVAILABLE,
+        ) from None
+    try:
+        yield address_text(host, port)
+    finally:
+        await _close(transport)
+        inference.offload.close()
+
+
+def _transport(server: ServerApi, route: Router, options: argparse.Namespace) -> Transport:
+    tls = tls_context(options, "grpc")
+    if options.grpc_transport in ("aio", "queue"):
+        # Importing grpcio takes time and memory.
+        from tritoncore_frontends.kserve.grpc.aio import AioTransport
+
+        return AioTransport(route, options)
+
+    def memory(opening: memoryview, size: int) -> memoryview:
+        # An inference request starts with its model's name and version.
+        return server.request_memory(*leading_texts(opening), size)
+
+    patience = server.settings.stalled_reader_timeout_secs
+    return DirectTransport(Port(route, options, server, patience, memory=memory), tls)
+
+
+async def _close(transport: Transport) -> None:
+    for session in list(transport.sessions):
+        session.on_shutdown()
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + _FLUSH_SECS
+    while transport.busy and loop.time() < deadline:
+        await asyncio.sleep(0.005)
+    await transport.stop(_GOODBYE_SECS)

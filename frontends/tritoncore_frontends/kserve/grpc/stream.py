@@ -1,0 +1,252 @@
+"""ModelStreamInfer: many requests on one call, each with any number of responses.
+
+As in Triton, ordinary models and refusals answer in the order of their requests, while a
+decoupled model's responses go out as they come. An error is a message like any other, unless
+the client sent the header `triton_grpc_error: true`; then it ends the call with its status.
+
+A request stays open until its last response has been written. The engine's window limits each
+decoupled request's unwritten responses, and reading pauses while the stream holds too many open
+requests, or too many bytes in either direction.
+"""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+
+from tritoncore.errors import Code, ServingError, shutting_down
+from tritoncore.messages import Call, InferRequest, InferResponse
+from tritoncore_frontends.common.delivery import Delivery
+from tritoncore_frontends.common.offload import start
+from tritoncore_frontends.http2.calls import Incoming, Outgoing, StreamCall, reportable
+from tritoncore_frontends.kserve.grpc.decoding import identify
+from tritoncore_frontends.kserve.grpc.encoding import encode_stream_error
+from tritoncore_frontends.kserve.grpc.inference import Inference
+
+_MAX_OPEN_REQUEST_BYTES = 256 << 20
+
+
+@dataclass(slots=True, eq=False)
+class _Exchange:
+    """One open request."""
+
+    call: Call | None = None
+    delivery: Delivery | None = None
+    wants_bare_flag: bool = False
+    nbytes: int = 0
+    decoupled: bool | None = False
+    """None while its model is being loaded on demand."""
+    held: "_Answer | None" = None
+    """Its answer, while that waits for the answers to earlier requests."""
+
+
+@dataclass(slots=True)
+class _Answer:
+    exchange: _Exchange
+    final: bool
+    error: ServingError | None
+    message: Outgoing = b""
+    """Empty until it has been encoded."""
+
+
+class InferStream:
+    def __init__(self, inference: Inference, call: StreamCall) -> None:
+        self._inference = inference
+        self._call = call
+        self._loop = asyncio.get_running_loop()
+        self._errors_end_call = call.metadata.get(b"triton_grpc_error") == b"true"
+        self._open: set[_Exchange] = set()
+        self._order: deque[_Exchange] = deque()
+        self._outbox: deque[_Answer] = deque()
+        self._open_request_bytes = 0
+        self._unwritten_bytes = 0
+        self._stall_timer: asyncio.TimerHandle | None = None
+        self._reading = True
+        self._writing = False
+        self._no_more_requests = False
+        self._last_status: ServingError | None = None
+        self._ended = False
+        call.read()
+
+    def on_message(self, message: Incoming | None) -> None:
+        if message is None or self._no_more_requests:
+            self._no_more_requests = True
+            self._advance()
+        else:
+            start(self._submit(message))
+
+    def on_written(self) -> None:
+        answer = self._outbox.popleft()
+        self._unwritten_bytes -= len(answer.message)
+        self._write()
+        if answer.final:
+            self._close(answer.exchange)
+        elif answer.exchange.call:
+            answer.exchange.call.mark_read()
+        if not self._reading or self._no_more_requests:
+            self._advance()
+
+    def on_cancel(self) -> None:
+        self._ended = True
+        self._outbox.clear()
+        self._abandon_requests()
+
+    def on_shutdown(self) -> None:
+        if not self._no_more_requests:
+            self._no_more_requests, self._last_status = True, shutting_down()
+        self._advance()
+
+    async def _submit(self, wire: Incoming) -> None:
+        """The next message is read only after this one, however long it takes to decode."""
+        inference, exchange = self._inference, _Exchange()
+        self._open.add(exchange)
+        self._order.append(exchange)
+        try:
+            decoded = await inference.read(wire, self._call)
+            if exchange not in self._open:
+                return
+            request, exchange.delivery, exchange.wants_bare_flag = decoded
+            exchange.call = inference.server.submit(
+                request, partial(self._on_response, exchange), window=inference.window
+            )
+        except Exception as error:
+            about = identify(wire)
+            refusal = InferResponse(about.model_name, about.model_version, about.id, {})
+            refusal.error = reportable(error)
+            self._on_response(exchange, refusal)
+        else:
+            if not request.sequence_id:
+                # A sequence in the backlog waits for another's end, which may be still unread.
+                exchange.nbytes = len(wire)
+                self._open_request_bytes += len(wire)
+            exchange.decoupled = self._is_decoupled(request)
+            if exchange.decoupled:
+                self._order.pop()
+        self._reading = False
+        self._advance()
+
+    def _is_decoupled(self, about: InferRequest | InferResponse) -> bool | None:
+        try:
+            model = self._inference.server.model(about.model_name, about.model_version)
+        except ServingError:
+            return None
+        return model.config.model_transaction_policy.decoupled
+
+    def _on_response(self, exchange: _Exchange, response: InferResponse) -> None:
+        if exchange not in self._open:
+            return
+        if exchange.decoupled is None:
+            exchange.decoupled = not response.final or bool(self._is_decoupled(response))
+            if exchange.decoupled:
+                self._order.remove(exchange)
+                self._release_in_order()
+        is_bare_flag = response.final and not (
+            response.outputs or response.parameters or response.error
+        )
+        if is_bare_flag and exchange.decoupled and not exchange.wants_bare_flag:
+            self._close(exchange)
+            self._advance()
+            return
+        answer = _Answer(exchange, response.final, response.error)
+        if exchange.decoupled:
+            self._outbox.append(answer)
+        else:
+            exchange.held = answer
+            self._release_in_order()
+        start(self._encode(answer, response))
+
+    async def _encode(self, answer: _Answer, response: InferResponse) -> None:
+        try:
+            if not answer.error:
+                delivery = answer.exchange.delivery
+                answer.message = await self._inference.write(response, delivery, streamed=True)
+        except Exception as error:
+            answer.error = reportable(error)
+        if answer.error:
+            answer.message = encode_stream_error(response, answer.error)
+        self._unwritten_bytes += len(answer.message)
+        self._write_soon()
+        if not (answer.exchange.decoupled or self._stall_timer):
+            self._watch_for_stall()
+
+    def _release_in_order(self) -> None:
+        while self._order and (answer := self._order[0].held):
+            self._order.popleft().held = None
+            self._outbox.append(answer)
+            self._write_soon()
+
+    def _write_soon(self) -> None:
+        """Responses come in bursts. Waiting for the rest lets them share a packet."""
+        if not self._writing:
+            self._writing = True
+            self._loop.call_soon(self._write)
+
+    def _write(self) -> None:
+        self._writing = bool(self._outbox and self._outbox[0].message)
+        if not self._writing:
+            return
+        answer = self._outbox[0]
+        if answer.error and self._errors_end_call:
+            self._finish(answer.error)
+        else:
+            self._call.write(answer.message)
+
+    def _advance(self) -> None:
+        """Reads on, or ends the call, if the time has come."""
+        if self._ended:
+            return
+        if self._no_more_requests:
+            if not self._open and not self._outbox:
+                self._finish(self._last_status)
+        elif (
+            not self._reading
+            and len(self._open) < self._inference.max_stream_requests
+            and self._open_request_bytes < _MAX_OPEN_REQUEST_BYTES
+            and self._unwritten_bytes <= self._inference.window.nbytes
+        ):
+            self._reading = True
+            self._call.read()
+
+    def _watch_for_stall(self, head: _Answer | None = None) -> None:
+        """Ordinary models answer whether or not the client reads, so only time limits the pile."""
+        self._stall_timer = None
+        timeout = self._inference.server.settings.stalled_reader_timeout_secs
+        if (
+            not timeout
+            or not self._outbox
+            or self._unwritten_bytes <= self._inference.window.nbytes
+        ):
+            return
+        if self._outbox[0] is not head or not head.message:
+            self._stall_timer = self._loop.call_later(
+                timeout, self._watch_for_stall, self._outbox[0]
+            )
+            return
+        # The status has to wait for the write that is under way.
+        self._outbox = deque([head])
+        self._abandon_requests()
+        self._no_more_requests = True
+        self._last_status = ServingError(
+            f"the client read no response for {timeout:g} s (--stalled-reader-timeout-secs)",
+            Code.CANCELLED,
+        )
+
+    def _close(self, exchange: _Exchange) -> None:
+        self._open.discard(exchange)
+        self._open_request_bytes -= exchange.nbytes
+        # Its callback refers back to the exchange, and that cycle would wait for the collector.
+        exchange.call = None
+
+    def _abandon_requests(self) -> None:
+        if self._stall_timer:
+            self._stall_timer.cancel()
+        abandoned, self._open = self._open, set()
+        self._order.clear()
+        for exchange in abandoned:
+            call, exchange.call, exchange.held = exchange.call, None, None
+            if call:
+                call.cancel()
+
+    def _finish(self, error: ServingError | None) -> None:
+        self.on_cancel()
+        self._call.finish(error)
