@@ -3,6 +3,7 @@
 python fuzz/http_requests.py -max_total_time=60 [CORPUS_FOLDER]
 """
 
+import argparse
 import asyncio
 import gzip
 import json
@@ -21,18 +22,18 @@ with atheris.instrument_imports(include=["tritoncore_frontends", "tritoncore.ten
     from tritoncore.settings import Settings
     from tritoncore.tensors import DTYPES
     from tritoncore_frontends.common.access import Access, Restriction
+    from tritoncore_frontends.common.compression import Inflation
     from tritoncore_frontends.common.limits import Limits
-    from tritoncore_frontends.http import encoding, generate
-    from tritoncore_frontends.http.compression import choose_encoding, decompress
     from tritoncore_frontends.http.connection import Connection
-    from tritoncore_frontends.http.control import decode_load
-    from tritoncore_frontends.http.decoding import attach_binary, decode_json, decode_raw
-    from tritoncore_frontends.http.routing import Endpoint, Router
-    from tritoncore_frontends.http.site import Site
-    from tritoncore_frontends.http.upload import content_length
+    from tritoncore_frontends.http.content_coding import choose_coding
+    from tritoncore_frontends.http.exchange import Endpoint
+    from tritoncore_frontends.http.port import Port
+    from tritoncore_frontends.kserve.rest import generate
+    from tritoncore_frontends.kserve.rest.control import decode_load
+    from tritoncore_frontends.kserve.rest.decoding import attach_binary, decode, decode_raw
+    from tritoncore_frontends.kserve.rest.encoding import encode
 
 DEPTH = 20
-LAYOUTS: dict[bytes, Any] = {}
 INPUTS = [
     {"name": "a", "datatype": "BYTES", "shape": [-1, 1]},
     {"name": "b", "datatype": "BF16", "shape": [-1, 2, -1]},
@@ -51,10 +52,10 @@ def echo(request: InferRequest) -> InferResponse:
 
 def try_infer(data: bytes) -> None:
     text, _, binary = data.partition(b"|")
-    request, layout = decode_json(text, DEPTH, Limits(), LAYOUTS)
-    attach_binary(request, layout, binary)
-    for form in (encoding.AS_BINARY, encoding.AS_JSON):
-        json.loads(bytes(encoding.encode(echo(request), {}, form)[1][0]))
+    request, _, binary_inputs, _ = decode(text, DEPTH, Limits())
+    attach_binary(request, binary_inputs, binary)
+    for all_binary in (True, False):
+        json.loads(bytes(encode(echo(request), {}, all_binary, {})[1][0]))
 
 
 def try_altered_infer(data: bytes) -> None:
@@ -84,12 +85,14 @@ def try_load(data: bytes) -> None:
 
 
 def try_raw(data: bytes) -> None:
-    decode_raw(data, [INPUTS[len(data) % len(INPUTS)]], batched=True)
+    decode_raw(data, {"inputs": [INPUTS[len(data) % len(INPUTS)]]}, batched=True)
 
 
 def try_compression(data: bytes) -> None:
-    choose_encoding(data)
-    assert len(decompress(data, 10_000)) <= 10_000
+    choose_coding(data, [bytes(2000)])
+    inflation = Inflation(data, "the body")
+    inflation.step(10_000)
+    assert len(inflation.output) <= 10_000
 
 
 class Sink(asyncio.Transport):
@@ -104,23 +107,29 @@ class Sink(asyncio.Transport):
     can_write_eof = close = pause_reading = resume_reading = is_closing
 
 
-async def open_site(repository: str) -> Site:
+async def open_port(repository: str) -> Port:
     def answer(exchange) -> None:
         if b"transfer-encoding" not in exchange.headers:
-            assert len(exchange.body) == content_length(exchange)
+            assert len(exchange.body) == exchange.content_length
         exchange.respond(200, b"", [exchange.body])
 
-    router = Router(
-        [Endpoint("inference", "POST", "/v2/models/{model}/infer", answer)],
-        Access([Restriction(("trace",), "key", b"")]),
+    limits = argparse.Namespace(
+        http_max_input_size=200,
+        http_max_header_size=300,
+        http_header_timeout_secs=0,
+        http_allowed_origin=None,
     )
-    engine = Engine(Settings(model_repository=[repository]))
-    return Site(engine, router, max_body_size=200, max_header_size=300, read_timeout=0)
+    return Port(
+        Engine(Settings(model_repository=[repository])),
+        [Endpoint("inference", ["POST"], "/v2/models/{model}/infer", answer)],
+        Access([Restriction(("trace",), "key", b"")]),
+        limits,
+    )
 
 
 async def feed(data: bytes) -> None:
     """A bar marks where one read ends and the next begins."""
-    connection = Connection(site)
+    connection = Connection(port, memoryview(bytearray(4096)), lambda *_: None)
     connection.connection_made(Sink())
     for piece in filter(None, data.split(b"|")):
         while piece:
@@ -129,7 +138,7 @@ async def feed(data: bytes) -> None:
             room[:count], piece = piece[:count], piece[count:]
             connection.buffer_updated(count)
     connection.connection_lost(None)
-    assert site.engine.runtime.held_bytes == 0
+    assert port.server.runtime.held_bytes == 0
 
 
 def try_connection(data: bytes) -> None:
@@ -188,6 +197,6 @@ if __name__ == "__main__":
             for number, seed in enumerate(SEEDS[target]):
                 Path(seeds, f"{index}-{number}").write_bytes(bytes([index]) + seed)
         loop = asyncio.new_event_loop()
-        site = loop.run_until_complete(open_site(empty))
+        port = loop.run_until_complete(open_port(empty))
         atheris.Setup([*sys.argv, seeds], try_one)
         atheris.Fuzz()

@@ -12,6 +12,7 @@ from tritoncore.config import ModelConfig, config_to_dict
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import Call, InferRequest, InferResponse, OnResponse, Window
 from tritoncore.settings import Settings
+from tritoncore.shared_memory.registry import Kind as RegionKind
 from tritoncore.shared_memory.registry import SharedMemory, Span
 from tritoncore.sources import Fingerprint, ModelStore
 
@@ -25,6 +26,7 @@ __all__ = [
     "InferResponse",
     "ModelStore",
     "ModelView",
+    "RegionKind",
     "Route",
     "ServerApi",
     "ServingError",
@@ -133,6 +135,7 @@ class ServerApi(Protocol):
     def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
         """A request's responses, from a model of any kind. An error among them is raised.
 
+        This call submits the request, or refuses it, so start reading at once.
         The model is held back while they go unread. Closing the generator cancels the rest.
         """
 

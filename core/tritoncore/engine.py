@@ -101,11 +101,15 @@ class Engine:
             return call
         return model.accept(request, on_response, window, callers)
 
-    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
+    def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
         # The window bounds the queue.
         responses: asyncio.Queue[InferResponse] = asyncio.Queue()
         call = self.submit(request, responses.put_nowait, window=self.stream_window)
-        del request  # Its tensors may be large, and the stream long.
+        return self._read(call, responses)
+
+    async def _read(
+        self, call: Call, responses: asyncio.Queue[InferResponse]
+    ) -> AsyncGenerator[InferResponse, None]:
         ended = False
         try:
             while not ended:

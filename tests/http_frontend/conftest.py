@@ -9,6 +9,12 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(request, repository, launch_for_module):
+def transport():
+    return "direct"
+
+
+@pytest.fixture(scope="module")
+def server(request, repository, launch_for_module, transport):
     """Started with the test module's FLAGS."""
-    return launch_for_module(repository, "--allow-grpc=false", *request.module.FLAGS)
+    flags = "--allow-grpc=false", f"--http-transport={transport}", *request.module.FLAGS
+    return launch_for_module(repository, *flags)

@@ -34,11 +34,13 @@ def execute(requests):
 # Sends COUNT responses of SIZE letters, and notes how far it got. SIZE 0 fails after the first.
 TALKER = """
 import numpy as np
-from tritoncore.backend import ServingError
+from tritoncore.backend import Code, ServingError
 folder = instance.model.directory
 def execute(requests):
     for request in requests:
         count, size = int(request.inputs["COUNT"][0]), int(request.inputs["SIZE"][0])
+        if count < 0:
+            raise ServingError("too few", Code.INVALID_ARGUMENT)
         for number in range(count):
             if request.cancelled:
                 (folder / "cancelled").touch()

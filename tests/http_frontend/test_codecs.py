@@ -4,6 +4,7 @@ import math
 import random
 import zlib
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -11,22 +12,27 @@ from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferRequest
 from tritoncore.tensors import DTYPES
 from tritoncore_frontends.common.classification import classify
+from tritoncore_frontends.common.compression import Inflation, compress
 from tritoncore_frontends.common.limits import Limits
 from tritoncore_frontends.common.parameters import apply_parameters, header_pattern
-from tritoncore_frontends.http import generate
-from tritoncore_frontends.http.compression import choose_encoding, compress, decompress
-from tritoncore_frontends.http.decoding import attach_binary, decode_json, decode_raw
-from tritoncore_frontends.http.json_tensors import read_tensor, write_values
-from tritoncore_frontends.http.json_text import read_object
+from tritoncore_frontends.http.content_coding import choose_coding
+from tritoncore_frontends.kserve.rest import decoding, generate
+from tritoncore_frontends.kserve.rest.json_tensors import read_tensor, write_values
+from tritoncore_frontends.kserve.rest.json_text import read_as
 
 INPUT = {"name": "X", "datatype": "INT8", "shape": [1], "data": [1]}
 
 
-KNOWN = {}
-
-
 def decode(document):
-    return decode_json(json.dumps(document).encode(), 100, Limits(3, 4), KNOWN)
+    return decoding.decode(json.dumps(document).encode(), 100, Limits(3, 4))
+
+
+def read_object(text, depth):
+    return read_as(dict, text, depth)
+
+
+def decode_raw(body, inputs, batched):
+    return decoding.decode_raw(body, {"inputs": inputs}, batched)
 
 
 @pytest.mark.parametrize("datatype", sorted(DTYPES.keys() - {"BYTES", "BOOL"}))
@@ -76,6 +82,60 @@ def test_any_nesting_counts_in_order():
     assert array.tolist() == [[1, 2], [3, 4]]
 
 
+def nest(rng, values):
+    if len(values) < 2 or rng.random() < 0.1:
+        return values
+    cut = rng.randrange(len(values))
+    return [nest(rng, values[:cut]), *[[]] * rng.randrange(3), *nest(rng, values[cut:])]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("datatype", ["INT64", "FP64", "BOOL", "BYTES"])
+def test_large_data_reads_the_same_in_pieces(datatype, seed):
+    rng = random.Random(seed)
+    make = {
+        "INT64": lambda: rng.randrange(-(2**63), 2**63),
+        "FP64": lambda: rng.uniform(-1, 1) * 10 ** rng.randrange(-30, 30),
+        "BOOL": lambda: rng.random() < 0.5,
+        "BYTES": lambda: "".join(rng.choices('a ",[]\\é', k=rng.randrange(6))),
+    }[datatype]
+    values = [make() for _ in range(20_000)]
+
+    def read():
+        text = json.dumps(nest(rng, values), indent=rng.choice([None, 0]))
+        return read_tensor("X", datatype, [100, 200], msgspec.Raw(text.encode()))
+
+    array = read()
+    assert json.loads(write_values("X", array)) == values
+    values[19_000] = None
+    with pytest.raises(ServingError, match="element 19000 of input 'X' is null"):
+        read()
+
+
+def test_null_stands_for_what_is_left_out():
+    nulls = {"id": None, "outputs": None, "parameters": {"priority": None}}
+    request = decode({"inputs": [INPUT | {"parameters": None}]} | nulls)[0]
+    assert (request.id, request.priority, request.inputs["X"].tolist()) == ("", 0, [1])
+    entry = INPUT | {"data": None, "parameters": {"binary_data_size": 1}}
+    assert decode({"inputs": [entry], "parameters": None})[2] == [("X", "INT8", [1], 1)]
+
+
+@pytest.mark.parametrize(
+    "change", [lambda text: text.encode("utf-16"), lambda text: text.encode() + b"\0"]
+)
+def test_infer_takes_json_as_other_tools_write_it(change):
+    text = json.dumps({"inputs": [INPUT | {"datatype": "FP32", "data": [-math.inf]}], "id": "é"})
+    request = decoding.decode(change(text), 9, Limits())[0]
+    assert (request.id, request.inputs["X"].tolist()) == ("é", [-math.inf])
+
+
+@pytest.mark.parametrize("text", [b'{"a":1,"a":2}', b'{"a":1,"parameters":{"a":2}}'])
+def test_generate_refuses_a_field_with_two_values(text):
+    with pytest.raises(ServingError, match="'a' is given twice"):
+        generate.decode(text, 9, [])
+    assert generate.decode(text.replace(b"2", b"1"), 9, []).parameters == {"a": 1}
+
+
 def test_scalar_may_be_a_bare_value():
     scalar = decode({"inputs": [INPUT | {"shape": [], "data": 7}]})[0].inputs["X"]
     assert (scalar.shape, scalar.item()) == ((), 7)
@@ -87,7 +147,7 @@ def test_text_encodings(encoding):
     assert document == {"é": -math.inf}
 
 
-@pytest.mark.parametrize("text", [b"", b"{", b'{"a":"\xe9"}', rb'{"a":"\ud800","b":NaN}', b"{}{}"])
+@pytest.mark.parametrize("text", [b"{", b'{"a":"\xe9"}', rb'{"a":"\ud800","b":NaN}', b"{}{}"])
 def test_bad_json(text):
     with pytest.raises(ServingError, match="not valid JSON"):
         read_object(text, 4)
@@ -103,9 +163,9 @@ def test_depth_counts_brackets_outside_strings():
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        ({}, "needs 'inputs'"),
-        ({"inputs": [3]}, "an input must be a JSON object"),
-        ({"inputs": [INPUT], "id": 5}, "'id' of the request must be a string"),
+        ({}, "missing required field `inputs`"),
+        ({"inputs": [3]}, r"got `int` - at `\$.inputs\[0\]`"),
+        ({"inputs": [INPUT], "id": 5}, r"got `int` - at `\$.id`"),
         ({"inputs": [INPUT, INPUT]}, "'X' appears twice"),
         ({"inputs": [INPUT] * 4}, "--max-tensor-count"),
         ({"inputs": [INPUT | {"shape": [1] * 5}]}, "--max-tensor-rank"),
@@ -128,7 +188,8 @@ def test_binary_data_is_accounted_for_to_the_byte():
     entry = {"name": "X", "datatype": "INT8", "shape": [2], "parameters": {"binary_data_size": 2}}
     for binary, message in ((b"a", "'X' declares 2 bytes"), (b"abc", "1 bytes that no input")):
         with pytest.raises(ServingError, match=message):
-            attach_binary(*decode({"inputs": [entry]}), binary)
+            request, _, inputs, _ = decode({"inputs": [entry]})
+            decoding.attach_binary(request, inputs, binary)
 
 
 def test_raw_request_fills_one_variable_dimension():
@@ -183,11 +244,12 @@ def test_compression_round_trip(size):
     data = bytes(size) + b"end"
     assert gzip.decompress(b"".join(compress([data[:1], data[1:]], b"gzip"))) == data
     assert zlib.decompress(b"".join(compress([data], b"deflate"))) == data
-    assert decompress(gzip.compress(data) * 2, 2 * len(data)) == data * 2
-    with pytest.raises(ServingError, match="--http-max-input-size"):
-        decompress(zlib.compress(data), len(data) - 1)
-    with pytest.raises(ServingError, match="ends too soon"):
-        decompress(zlib.compress(data)[:-1], len(data))
+    inflation = Inflation(gzip.compress(data) * 2, "it")
+    while not inflation.step(1 << 20):
+        pass
+    assert inflation.output == data * 2
+    with pytest.raises(ServingError, match="cut short"):
+        Inflation(zlib.compress(data)[:-1], "it").step(1 << 30)
 
 
 @pytest.mark.parametrize(
@@ -201,21 +263,4 @@ def test_compression_round_trip(size):
     ],
 )
 def test_choice_of_encoding(offer, choice):
-    assert choose_encoding(offer) == choice
-
-
-def test_a_remembered_layout_lends_nothing_else_to_the_next_request():
-    def request(value, **fields):
-        return decode({"inputs": [INPUT | {"shape": [1], "data": [value]}], **fields})[0]
-
-    first, second = request(1, id="a", parameters={"p": 1}), request(2, parameters={"p": 1})
-    first.parameters["p"] = 9
-    assert (second.id, second.inputs["X"].tolist(), second.parameters) == ("", [2], {"p": 1})
-    assert type(request(1, parameters={"p": 1.0}).parameters["p"]) is float
-    assert request(1, parameters={"p": float("inf")}).parameters == {"p": float("inf")}
-    with pytest.raises(ServingError, match="parameter 'p'"):
-        request(1, parameters={"p": None})
-    # A client may send the very text under which a layout is remembered.
-    for text in [text for text, layout in KNOWN.items() if layout.listed_inputs][-1:]:
-        with pytest.raises(ServingError, match="'data' of input 'X'"):
-            decode_json(text, 100, Limits(3, 4), KNOWN)
+    assert choose_coding(offer, [bytes(5000)]) == choice

@@ -71,7 +71,7 @@ def test_pipelined_requests_are_answered_in_order_however_they_are_split(server,
         assert [wire.response() for _ in expected] == expected
 
 
-def test_repeated_heads_and_layouts_carry_fresh_tensors(server):
+def test_requests_of_one_form_carry_their_own_tensors(server):
     def request(body, **extra):
         entry = {"name": "IN", "datatype": "UINT8", "shape": [2]}
         entry["parameters"] = {"binary_data_size": 2}
@@ -107,6 +107,57 @@ def test_get_cannot_hold_a_large_body(server):
         assert wire.response()[0] == 400
 
 
+@pytest.mark.parametrize("size", [2, 5000, 300_000])
+def test_a_read_may_end_at_any_edge_of_a_request(server, size):
+    rng = random.Random(size)
+    with Wire(server) as wire:
+        for _ in range(20):
+            bodies = [rng.randbytes(size) for _ in range(rng.choice([1, 2]))]
+            data = b"".join(map(raw_request, bodies))
+            whole = len(data) // len(bodies)
+            cut = rng.choice([whole - size, whole - 1, whole, whole + 1])
+            wire.send(data[:cut])
+            assert server.request("GET", "/v2/health/live").ok  # So the first part has been read.
+            wire.send(data[cut:])
+            assert [wire.response() for _ in bodies] == [(200, body) for body in bodies]
+    assert server.metric("tritoncore_held_bytes") == 0
+
+
+@pytest.mark.parametrize(
+    ("framing", "body"),
+    [(b"Transfer-Encoding: chunked", b"0\r\n\r\n"), (b"Content-Length: 2", b"{}")],
+)
+def test_get_may_have_a_small_body_that_comes_late(server, framing, body):
+    with Wire(server) as wire:
+        wire.send(LIVE[:-2] + framing + b"\r\n\r\n")
+        assert server.request("GET", "/v2/health/live").ok
+        wire.send(body)
+        assert wire.response()[0] == 200
+
+
+def test_a_refusal_without_a_body_keeps_the_connection(server):
+    with Wire(server) as wire:
+        wire.send(LIVE.replace(b"live", b"dead") + LIVE.replace(b"GET", b"PUT") + LIVE)
+        assert [wire.response()[0] for _ in range(3)] == [404, 405, 200]
+
+
+@pytest.mark.parametrize(
+    ("request_bytes", "status"),
+    [(CHUNKED.replace(b"chunked", b"gzip, chunked"), 501), (b"CONNECT a:1 HTTP/1.1\r\n\r\n", 400)],
+)
+def test_what_http_allows_and_we_do_not(server, request_bytes, status):
+    with Wire(server) as wire:
+        wire.send(request_bytes)
+        assert (wire.response()[0], wire.file.read()) == (status, b"")
+
+
+def test_http_1_0_may_keep_its_connection(server):
+    with Wire(server) as wire:
+        for _ in range(2):
+            wire.send(b"GET /v2/health/live HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
+            assert wire.head()[1]["Connection"] == "keep-alive"
+
+
 def test_expect_continue(server):
     with Wire(server) as wire:
         wire.send(raw_request(b"ok", "Expect: 100-continue")[:-2])
@@ -115,9 +166,10 @@ def test_expect_continue(server):
         assert wire.response() == (200, b"ok")
 
 
-def test_http_1_0_stream_is_not_chunked(server):
+@pytest.mark.parametrize("lines", [b"", b"\r\nConnection: upgrade, keep-alive\r\nUpgrade: h2c"])
+def test_http_1_0_stream_is_not_chunked(server, lines):
     with Wire(server) as wire:
-        wire.send(stream_request(1, 1).replace(b"HTTP/1.1", b"HTTP/1.0"))
+        wire.send(stream_request(1, 1).replace(b"HTTP/1.1", b"HTTP/1.0" + lines))
         assert wire.head()[0] == 200
         assert json.loads(wire.file.read().removeprefix(b"data:"))["TEXT"] == "a"
 

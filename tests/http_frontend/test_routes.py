@@ -1,9 +1,12 @@
 """Inference, generation, shared memory and control, as clients use them."""
 
 import base64
+import gzip
 import json
 import os
+import random
 import uuid
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +16,15 @@ import requests
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
-from tests.http_frontend.models import JSON_LENGTH, ONE, error_of, infer, json_input
+from tests.http_frontend.models import (
+    JSON_LENGTH,
+    ONE,
+    Wire,
+    error_of,
+    infer,
+    json_input,
+    post_bytes,
+)
 from tests.support.waiting import wait_until
 from tritoncore.tensors import DTYPES
 
@@ -25,6 +36,11 @@ FLAGS = [
     "--http-header-forward-pattern=^x-",
 ]
 REGIONS = "/v2/systemsharedmemory"
+
+
+@pytest.fixture(scope="module", params=["direct", "uvicorn"])
+def transport(request):
+    return request.param
 
 
 @pytest.fixture
@@ -77,7 +93,7 @@ def test_large_json_goes_through_a_child_that_may_die(server):
     assert infer(server, "scores", document).json()["outputs"][0]["data"] == values
     (child,) = psutil.Process(server.process.pid).children()
     child.kill()
-    wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: not child.is_running())
     values[-1] = "x"
     assert "element 100000 of input 'IN'" in error_of(infer(server, "scores", document), 400)
 
@@ -104,10 +120,63 @@ def test_bytes_that_are_not_text_are_refused_as_json(client):
         client.infer("text", [tensor], outputs=[triton.InferRequestedOutput("OUT", False)])
 
 
-def test_forwarded_header_beats_the_clients_parameter(server):
+def test_forwarded_header_beats_the_clients_parameter(server, transport):
     document = ONE | {"parameters": {"x-tenant": "mine", "own": 1}}
     response = infer(server, "report", document, headers={"X-Tenant": "42", "Other": "no"})
-    assert json.loads(response.json()["outputs"][0]["data"][0]) == {"x-tenant": "42", "own": 1}
+    seen = json.loads(response.json()["outputs"][0]["data"][0])
+    # An ASGI server keeps only the lower-case name.
+    spelt = {"X-Tenant": "42"} if transport == "direct" else {}
+    assert seen == {"x-tenant": "42", "own": 1} | spelt
+
+
+def test_repeated_header_lines_are_joined(server):
+    with Wire(server) as wire:
+        body = json.dumps(ONE).encode()
+        wire.send(post_bytes("/v2/models/report/infer", body, "x-a: 1 ", "x-a: 2"))
+        (output,) = json.loads(wire.response()[1])["outputs"]
+    assert json.loads(output["data"][0]) == {"x-a": "1, 2"}
+
+
+@pytest.mark.parametrize(
+    ("offer", "compressible", "coding"),
+    [("gzip", False, "gzip"), ("gzip, deflate", False, None), ("gzip, deflate", True, "gzip")],
+)
+def test_a_polite_offer_of_gzip_is_taken_only_where_it_helps(server, offer, compressible, coding):
+    body = bytes(1 << 20) if compressible else random.Random(0).randbytes(1 << 20)
+    headers = {JSON_LENGTH: "0", "Accept-Encoding": offer}
+    response = server.request("POST", "/v2/models/blob/infer", data=body, headers=headers)
+    assert (response.headers.get("Content-Encoding"), response.content[-len(body) :]) == (
+        coding,
+        body,
+    )
+    assert parsedate_to_datetime(response.headers["Date"]).tzname() == "UTC"
+
+
+def test_x_gzip_is_gzip(server):
+    body, headers = gzip.compress(b"abc"), {JSON_LENGTH: "0", "Content-Encoding": "x-gzip"}
+    response = server.request("POST", "/v2/models/blob/infer", data=body, headers=headers)
+    assert response.content.endswith(b"abc")
+
+
+@pytest.mark.parametrize("body", [b"null", b"{}\0", b'{"ready": null}', "{}".encode("utf-16")])
+def test_index_takes_an_empty_request_in_any_form(server, body):
+    assert server.request("POST", "/v2/repository/index", data=body).ok
+
+
+def test_generate_keeps_no_field_from_the_model(server):
+    fields = {"timeout": 30, "priority": "high", "triton_a": 1, "binary_data_output": 3, "id": "7"}
+    structured = {"stop": [13, "é"], "format": {"type": "json"}}
+    document = {"IN": 1, "unset": None, "parameters": structured} | fields
+    seen = json.loads(post(server, "/v2/models/report/generate", document).json()["OUT"])
+    assert {name: json.loads(seen.pop(name)) for name in structured} == structured
+    assert seen == fields
+
+
+def test_an_error_as_the_first_response_is_an_event_with_its_own_status(server):
+    response = post(server, "/v2/models/talker/generate_stream", {"COUNT": -1, "SIZE": 1})
+    assert (response.status_code, response.text) == (400, 'data: {"error":"too few"}\n\n')
+    refused = post(server, "/v2/models/talker/generate_stream", {"COUNT": 1})
+    assert "SIZE" in error_of(refused, 400)
 
 
 def test_each_refusal_counts_once(server):

@@ -11,9 +11,9 @@ from tests.http_frontend.models import ONE, Wire, error_of, infer, raw_request
 from tests.support.waiting import TIMEOUT, wait_until
 from tritoncore.errors import ServingError
 from tritoncore.settings import Settings
-from tritoncore_frontends import http
 from tritoncore_frontends.common.access import Access, warn_of_open_uploads
-from tritoncore_frontends.http.tls import tls_context
+from tritoncore_frontends.common.tls import tls_context
+from tritoncore_frontends.http.flags import add_arguments
 
 FLAGS = [
     "--http-restricted-api=inference:user-key=sesame=1",
@@ -45,9 +45,14 @@ ROUTES = {
 }
 
 
+@pytest.fixture(scope="module", params=["direct", "uvicorn"])
+def transport(request):
+    return request.param
+
+
 def options(*flags):
     parser = argparse.ArgumentParser()
-    http.add_arguments(parser)
+    add_arguments(parser)
     return parser.parse_args(flags)
 
 
@@ -60,7 +65,7 @@ def test_each_route_needs_its_own_key(server, key, route):
 
 def test_no_other_spelling_of_a_path_avoids_its_key(server):
     with Wire(server) as wire:
-        wire.send(b"GET /v2/models/stats%0A HTTP/1.1\r\nadmin-key: sesame2\r\n\r\n")
+        wire.send(b"GET /v2/models/stats%0A HTTP/1.1\r\nHost: a\r\nadmin-key: sesame2\r\n\r\n")
         assert wire.response()[0] in (403, 404)
 
 
@@ -81,15 +86,23 @@ def test_key_from_a_file(tmp_path):
     parsed = options(f"--http-restricted-api-file=trace:k={tmp_path / 'key'}")
     access = Access(parsed.http_restricted_api)
     access.check("trace", {"k": "sesame"})
-    with pytest.raises(ServingError, match="expecting header 'k'"):
+    with pytest.raises(ServingError, match=r"^This API is restricted, expecting header 'k'"):
         access.check("trace", {})
 
 
-@pytest.mark.parametrize("rule", ["sesame", "trace:sesame", "tracing:k=sesame", "trace=sesame"])
+@pytest.mark.parametrize("rule", ["sesame", "trace:sesame", "trace=sesame"])
 def test_bad_rule_does_not_echo_its_key(rule, capsys):
     with pytest.raises(SystemExit):
         options(f"--http-restricted-api={rule}")
     assert "sesame" not in capsys.readouterr().err
+
+
+def test_unknown_api_is_named_without_its_key():
+    rules = options("--http-restricted-api=pets:k=sesame").http_restricted_api
+    assert Access(rules, apis=["pets"]).restricts("pets")
+    with pytest.raises(ServingError, match="unknown API 'pets'") as caught:
+        Access(rules)
+    assert "sesame" not in caught.value.message
 
 
 @pytest.mark.parametrize(
@@ -144,7 +157,7 @@ def test_warning_about_open_uploads(caplog, host, flags, allow_upload, warned):
 )
 def test_incomplete_tls_settings_are_refused(flags):
     with pytest.raises(ServingError, match="--http-"):
-        tls_context(options(*flags))
+        tls_context(options(*flags), "http")
 
 
 def self_signed(folder, name):
@@ -165,11 +178,11 @@ def self_signed(folder, name):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
-def test_mutual_tls_from_start_to_shutdown(launch, repository, tmp_path):
+def test_mutual_tls_from_start_to_shutdown(launch, repository, tmp_path, transport):
     own, friend, stranger = (self_signed(tmp_path, n) for n in ("server", "friend", "stranger"))
     flags = f"--http-server-cert={own[0]}", f"--http-server-key={own[1]}"
     flags += "--http-use-ssl-mutual", f"--http-root-cert={friend[0]}", "--allow-grpc=false"
-    server = launch(repository, *flags, until=None)
+    server = launch(repository, *flags, f"--http-transport={transport}", until=None)
     wait_until(lambda: "is ready" in server.log())
 
     def connect(identity):
@@ -195,14 +208,10 @@ def test_mutual_tls_from_start_to_shutdown(launch, repository, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
-@pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
-def test_tls_carries_repeated_and_pipelined_bodies_of_any_size(launch, repository, tmp_path, loop):
+def test_tls_carries_pipelined_bodies_of_any_size(launch, repository, tmp_path):
     chain, key = self_signed(tmp_path, "server")
-    if loop == "asyncio":
-        (tmp_path / "uvloop.py").write_text("raise ImportError")
     flags = "--http-use-ssl", f"--http-server-cert={chain}", f"--http-server-key={key}"
-    env = {"PYTHONPATH": str(tmp_path)}
-    server = launch(repository, *flags, "--allow-grpc=false", until=None, env=env)
+    server = launch(repository, *flags, "--allow-grpc=false", until=None)
     wait_until(lambda: "is ready" in server.log())
     rng = random.Random(0)
     with Wire(server, ssl.create_default_context(cafile=chain)) as wire:

@@ -62,10 +62,19 @@ def add_restriction_flags(group: Group, flag: str) -> None:
 class Access:
     """One frontend's restrictions. gRPC's headers have the prefix "triton-grpc-protocol-"."""
 
-    def __init__(self, restrictions: Iterable[Restriction], header_prefix: str = "") -> None:
+    def __init__(
+        self, restrictions: Iterable[Restriction], header_prefix: str = "", apis: Iterable[str] = ()
+    ) -> None:
+        """`apis` are those that plugins' routes add."""
+        known = dict.fromkeys([*APIS, *apis])
+        self._noun = "protocol" if header_prefix else "API"
         self._rules: dict[str, tuple[str, bytes]] = {}
         for restriction in restrictions:
             for api in restriction.apis:
+                if api not in known:
+                    raise invalid(
+                        f"cannot restrict the unknown API {api!r}; use {', '.join(known)}"
+                    )
                 if api in self._rules:
                     raise invalid(f"the API '{api}' is restricted twice; give it one key")
                 self._rules[api] = header_prefix + restriction.header, restriction.digest
@@ -81,7 +90,8 @@ class Access:
         header, digest = self._rules[api]
         if not hmac.compare_digest(_digest(headers.get(header, b"")), digest):
             raise ServingError(
-                f"the {api} API is restricted, expecting header '{header}' with the right key",
+                f"This {self._noun} is restricted, expecting header '{header}' "
+                f"with the key to the {api} API",
                 Code.PERMISSION_DENIED,
             )
 
@@ -120,11 +130,7 @@ def _split_rule(text: str) -> tuple[tuple[str, ...], str, str]:
     match = _RULE.fullmatch(text)
     if match is None:
         raise argparse.ArgumentTypeError("expected <apis>:<header>=<value>")
-    apis = tuple(api.strip() for api in match[1].split(","))
-    for api in apis:
-        if api not in APIS:
-            raise argparse.ArgumentTypeError(f"unknown API {api!r}; use {', '.join(APIS)}")
-    return apis, match[2].lower(), match[3]
+    return tuple(api.strip() for api in match[1].split(",")), match[2].lower(), match[3]
 
 
 def _rule_with_key(text: str) -> Restriction:

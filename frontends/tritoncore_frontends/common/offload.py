@@ -5,6 +5,8 @@ that `start` runs at once, so one that meets nothing large never needs a task.
 """
 
 import asyncio
+import io
+import pickle
 import signal
 import types
 from collections.abc import Callable, Coroutine, Generator
@@ -13,9 +15,10 @@ from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 import anyio.to_process
+import numpy as np
 
 from tritoncore.errors import Code, ServingError
-from tritoncore.tensors import Array, size_in_bytes
+from tritoncore.tensors import Array, from_raw, size_in_bytes, to_raw
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -26,6 +29,7 @@ BLOCKING = LARGE + 1
 """The cost of whatever waits for a GPU."""
 VALUE_COST = 8
 """Of one element that is handled by itself."""
+_HUGE = 8 * LARGE
 
 
 def copy_cost(size: int) -> int:
@@ -41,9 +45,11 @@ def strings_cost(strings: Array) -> int:
 class Offload:
     """Runs at most `width` large jobs of each kind at once."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, huge_width: int | None = None) -> None:
+        """Conversions that take many times longer than the rest have a line of their own."""
         self._threads = ThreadPoolExecutor(width, "offload")
-        self._processes = anyio.CapacityLimiter(width)
+        self._lines = anyio.Semaphore(width), anyio.Semaphore(huge_width or width)
+        self._processes = anyio.CapacityLimiter(2 * width)
 
     async def run(
         self, cost: int, function: Callable[[*Arguments], Result], *arguments: *Arguments
@@ -61,9 +67,13 @@ class Offload:
             return function(*arguments)
         await asyncio.sleep(0)  # anyio needs the task that this asks `start` for.
         try:
-            return await anyio.to_process.run_sync(
-                _in_child, function, *arguments, cancellable=True, limiter=self._processes
-            )
+            async with self._lines[cost > _HUGE]:
+                job = await self.run(BLOCKING, _pack, (function, arguments))
+                answer = await anyio.to_process.run_sync(
+                    _in_child, job, cancellable=True, limiter=self._processes
+                )
+                result: Result = await self.run(BLOCKING, pickle.loads, answer)
+                return result
         except anyio.BrokenWorkerProcess:
             raise ServingError(
                 "the process that converts large JSON ended, perhaps for lack of memory; "
@@ -75,11 +85,27 @@ class Offload:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _in_child(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+def _in_child(job: bytes) -> bytes:
     # These are meant for the server, which lets requests finish. The child ends with its pipe.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    return function(*arguments)
+    function, arguments = pickle.loads(job)
+    return _pack(function(*arguments))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, item: object) -> Any:
+        if isinstance(item, memoryview):
+            return bytes, (pickle.PickleBuffer(item),)
+        if isinstance(item, np.ndarray) and item.dtype.hasobject:
+            # Pickling millions of strings one by one would keep the GIL throughout.
+            return from_raw, ("", "BYTES", item.shape, to_raw(item))
+        return NotImplemented
+
+
+def _pack(item: object) -> bytes:
+    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(item)
+    return file.getvalue()
 
 
 def start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sized
 from typing import Any
 
 from tritoncore.errors import invalid
@@ -17,12 +17,11 @@ _FRONTEND_SWITCHES = frozenset({"binary_data_output", "triton_enable_empty_final
 
 def apply_parameters(request: InferRequest, parameters: Mapping[str, Any]) -> None:
     """Moves the reserved parameters into the request's fields, and keeps the rest for the model."""
-    if len(parameters) > MAX_PARAMETERS:
-        raise invalid(
-            f"the request has {len(parameters)} parameters; the limit is {MAX_PARAMETERS}"
-        )
+    check_parameter_count(parameters)
     for name, value in parameters.items():
-        if name == "sequence_id":
+        if value is None:
+            pass  # JSON's null stands for a parameter that is left out.
+        elif name == "sequence_id":
             request.sequence_id = value if type(value) is str else _sequence_number(value)
         elif name == "sequence_start":
             request.sequence_start = switch(name, value)
@@ -36,15 +35,24 @@ def apply_parameters(request: InferRequest, parameters: Mapping[str, Any]) -> No
             switch(name, value)
         elif name.startswith("triton_"):
             raise invalid(f"parameter {name!r:.80} uses the reserved prefix 'triton_'; rename it")
-        elif type(value) in (str, bool, float) or (
-            type(value) is int and _INT64_MIN <= value < _UINT64_END
-        ):
-            request.parameters[name] = value
         else:
-            raise invalid(
-                f"parameter {name!r:.80} must be a string, a boolean or a 64-bit number, "
-                f"not {brief(value)}"
-            )
+            request.parameters[name] = scalar(name, value)
+
+
+def scalar(name: str, value: Any) -> Any:
+    kind = type(value)
+    if kind in (str, bool, float) or (kind is int and _INT64_MIN <= value < _UINT64_END):
+        return value
+    raise invalid(
+        f"parameter {name!r:.80} must be a string, a boolean or a 64-bit number, not {brief(value)}"
+    )
+
+
+def check_parameter_count(parameters: Sized) -> None:
+    if len(parameters) > MAX_PARAMETERS:
+        raise invalid(
+            f"the request has {len(parameters)} parameters; the limit is {MAX_PARAMETERS}"
+        )
 
 
 def switch(name: str, value: object) -> bool:

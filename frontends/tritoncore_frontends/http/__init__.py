@@ -1,28 +1,6 @@
-"""KServe v2 and Triton's extensions over HTTP.
+"""An HTTP/1.1 server that knows nothing of KServe.
 
-A request's path: `reader` reads it, `routing` admits it, and `inference` takes it through
-`decoding`, the engine and `encoding`. Every route that is not inference goes to Starlette.
+`listener` accepts a `connection`, whose `reader` collects each request as an `Exchange` that
+`routing` has admitted. `asgi_app` makes the same exchanges from any ASGI server, and `asgi_routes`
+hands one to any ASGI app.
 """
-
-import argparse
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
-
-from tritoncore_frontends.http.options import add_arguments
-
-if TYPE_CHECKING:
-    from tritoncore.engine import Engine
-
-__all__ = ["add_arguments", "serve"]
-
-
-@asynccontextmanager
-async def serve(engine: "Engine", options: argparse.Namespace) -> AsyncIterator[str | None]:
-    if not options.allow_http:
-        yield None
-        return
-    from tritoncore_frontends.http.service import run_service
-
-    async with run_service(engine, options) as address:
-        yield address

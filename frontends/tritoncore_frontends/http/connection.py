@@ -10,18 +10,14 @@ import asyncio
 import os
 import socket
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
-
-from uvicorn.protocols.http.flow_control import FlowControl
+from typing import cast
 
 from tritoncore.errors import ServingError
-from tritoncore_frontends.http.exchange import Exchange, HttpError
+from tritoncore_frontends.http.port import Port
 from tritoncore_frontends.http.reader import Reader
-
-if TYPE_CHECKING:
-    from tritoncore_frontends.http.routine import Routine
-    from tritoncore_frontends.http.site import Site
+from tritoncore_frontends.http.socket_exchange import SocketExchange
 
 # How long a refused client may fall silent, and go on sending, before its connection is closed.
 _LINGER_SECS = 2
@@ -30,51 +26,44 @@ _MAX_LINGER_SECS = 30
 
 class Connection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
-    flow: FlowControl
 
-    def __init__(self, site: "Site") -> None:
-        self.site = site
+    def __init__(
+        self, port: Port, read_buffer: memoryview, on_change: Callable[["Connection", bool], None]
+    ) -> None:
+        """`read_buffer` may be shared. `on_change` is told when it opens and when it closes."""
+        self.port = port
+        self.read_buffer = read_buffer
         self.loop = asyncio.get_running_loop()
-        self.current: Exchange | None = None
+        self.current: SocketExchange | None = None
         """The request that is being answered."""
-        self.waiting: deque[Exchange] = deque()
-        self.routine: Routine | None = None
+        self.waiting: deque[SocketExchange] = deque()
         self.read_deadline = 0.0
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self._on_change = on_change
         self._reader = Reader(self)
+        self._unread: SocketExchange | None = None
+        """An answered request, whose bytes stay held until the client has taken them."""
         self._refused_at = 0.0
-        self._advancing = False
+        self._advancing = self._read_paused = False
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
-
-    @property
-    def uses_tls(self) -> bool:
-        return self.transport.get_extra_info("sslcontext") is not None
 
     # The transport's events
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast("asyncio.Transport", transport)
-        self.flow = FlowControl(self.transport)
-        self.site.connections.add(self)
-        self.expect_data_within(self.site.read_timeout)
+        self._on_change(self, True)
+        self.expect_data_within(self.port.read_timeout)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         upload = self._reader.upload
-        return upload.room() if upload is not None and upload.missing else self.site.read_buffer
+        return upload.room() if upload is not None and upload.missing else self.read_buffer
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._refused_at:
             if self.loop.time() < self._refused_at + _MAX_LINGER_SECS:
                 self.expect_data_within(_LINGER_SECS)
-            return
-        routine = self.routine
-        if (
-            routine is not None
-            and nbytes == routine.size
-            and self.current is self._reader.incoming is None
-            and not (self.waiting or self.flow.write_paused)
-            and routine.run()
-        ):
             return
         try:
             self._reader.read(nbytes)
@@ -83,37 +72,36 @@ class Connection(asyncio.BufferedProtocol):
         self._advance()
 
     def pause_writing(self) -> None:
-        self.flow.pause_writing()
+        self.writable.clear()
         self._watch_reader(-1)
 
     def resume_writing(self) -> None:
-        self.flow.resume_writing()
+        self.writable.set()
         if self._write_timer is not None:
             self._write_timer.cancel()
+        if self._unread is not None:
+            self._unread.drop_body()
+            self._unread = None
         self.loop.call_soon(self._advance)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.flow.resume_writing()
+        self.writable.set()
         for timer in (self._read_timer, self._write_timer):
             if timer is not None:
                 timer.cancel()
-        current = self.current
-        for exchange in (current, self._reader.stop(), *self.waiting):
-            if exchange is not None:
-                exchange.release()
-        self.current = self.routine = None
+        exchanges = [self.current, self._unread, self._reader.stop(), *self.waiting]
+        self.current = self._unread = None
         self.waiting.clear()
         del self._reader  # It points back here.
-        if current is not None and current.on_disconnect is not None:
-            cancel, current.on_disconnect = current.on_disconnect, None
-            cancel()
-        self.site.forget(self)
+        for exchange in filter(None, exchanges):
+            exchange.disconnect()
+        self._on_change(self, False)
 
     # Answering
 
     def _refuse(self, error: ServingError) -> None:
         """The refusal is this connection's last answer, since the rest cannot be parsed."""
-        exchange = self._reader.stop() or Exchange(self)
+        exchange = self._reader.stop() or SocketExchange(self, b"", b"", [], "1.1")
         exchange.refusal = error.with_traceback(None)
         exchange.keep_alive = False
         exchange.drop_body()
@@ -122,32 +110,29 @@ class Connection(asyncio.BufferedProtocol):
         self.waiting.append(exchange)
 
     def _advance(self) -> None:
-        waiting, flow = self.waiting, self.flow
+        waiting = self.waiting
         self._advancing = True
-        while waiting and self.current is None and not flow.write_paused:
+        while waiting and self.current is None and self.writable.is_set():
             exchange = self.current = waiting.popleft()
-            try:
-                if exchange.refusal is None:
-                    exchange.target.handler(exchange)
-                else:
-                    self.site.router.refuse(exchange, exchange.refusal)
-            except Exception as error:
-                exchange.refuse(error)
+            exchange.dispatch()
         self._advancing = False
-        if waiting:
-            flow.pause_reading()
-        elif flow.read_paused and not self.transport.is_closing():
-            flow.resume_reading()
+        if bool(waiting) != self._read_paused and not self.transport.is_closing():
+            self._read_paused = bool(waiting)
+            (self.transport.pause_reading if waiting else self.transport.resume_reading)()
 
     def write(self, data: bytes) -> None:
         if not self.transport.is_closing():
             self.transport.write(data)
 
-    def finish(self, exchange: Exchange) -> None:
+    def finish(self, exchange: SocketExchange) -> None:
         """The whole of the current exchange's response is with the transport."""
         self.current = exchange.on_disconnect = None
+        exchange.is_open = False
         if exchange.held_bytes:
-            exchange.release()
+            if self.writable.is_set():
+                exchange.drop_body()
+            else:
+                self._unread = exchange
         if exchange.keep_alive:
             if self.waiting and not self._advancing:
                 # The engine may be the caller, and must not be entered again from its own callback.
@@ -169,11 +154,11 @@ class Connection(asyncio.BufferedProtocol):
     def close(self) -> None:
         """What has been written is still sent."""
         for exchange in self.waiting:
-            exchange.release()
+            exchange.disconnect()
         self.waiting.clear()
         if self.transport.is_closing():
             return
-        if self.uses_tls:
+        if self.transport.get_extra_info("sslcontext"):
             # TLS would wait for the client's goodbye, which an idle client never sends.
             with suppress(OSError):
                 descriptor = os.dup(self.transport.get_extra_info("socket").fileno())
@@ -199,17 +184,12 @@ class Connection(asyncio.BufferedProtocol):
         if not self.read_deadline:
             return
         remaining = self.read_deadline - self.loop.time()
-        if self.flow.read_paused:
-            self.expect_data_within(self.site.read_timeout)
+        if self._read_paused:
+            self.expect_data_within(self.port.read_timeout)
         elif remaining > 0.002:
             self.expect_data_within(remaining)
-        elif self._reader.incoming is not None:
-            part = "headers" if self._reader.in_head else "body"
-            message = (
-                f"gave up waiting for the request's {part} after {self.site.read_timeout:g} s "
-                "(--http-header-timeout-secs)"
-            )
-            self._refuse(HttpError(message, 408))
+        elif self._reader.in_head or self._reader.incoming is not None:
+            self._refuse(self.port.timed_out("headers" if self._reader.in_head else "body"))
             self._advance()
             self.shutdown()
         elif self.current is None and not self.waiting:
@@ -220,6 +200,5 @@ class Connection(asyncio.BufferedProtocol):
         unsent = self.transport.get_write_buffer_size()
         if unsent == unsent_before:
             self.transport.abort()
-        elif self.site.write_timeout:
-            timeout = self.site.write_timeout
+        elif timeout := self.port.write_timeout:
             self._write_timer = self.loop.call_later(timeout, self._watch_reader, unsent)

@@ -1,24 +1,24 @@
 """One request, read in full, and the means to answer it. For the server's loop only."""
 
+import asyncio
 import json
 import logging
-from collections.abc import Callable, Sequence
-from http import HTTPStatus
-from typing import TYPE_CHECKING, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from tritoncore.errors import Code, ServingError, as_serving_error
-
-if TYPE_CHECKING:
-    from tritoncore_frontends.http.connection import Connection
-    from tritoncore_frontends.http.routing import Target
+from tritoncore.api import ServerApi
+from tritoncore.errors import Code, ServingError, as_serving_error, shutting_down
+from tritoncore_frontends.common.compression import Buffer
+from tritoncore_frontends.common.offload import start
 
 logger = logging.getLogger("tritoncore.http")
 
-Buffer: TypeAlias = bytes | memoryview
+Fields: TypeAlias = list[tuple[bytes, bytes]]
 
 JSON_TYPE = b"Content-Type: application/json\r\n"
-_CLOSE = b"Connection: close\r\n"
-_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+SAFE_METHODS = frozenset({b"GET", b"HEAD", b"OPTIONS"})
 # Triton answers 400 for every other code.
 _STATUSES = {
     Code.PERMISSION_DENIED: 403,
@@ -28,8 +28,6 @@ _STATUSES = {
     Code.UNSUPPORTED: 501,
     Code.UNAVAILABLE: 503,
 }
-# Below this size, copying the parts together is cheaper than a vectored write.
-_JOIN_BELOW = 16 << 10
 
 
 class HttpError(ServingError):
@@ -46,113 +44,161 @@ def status_of(error: ServingError) -> int:
 
 
 def error_body(error: ServingError) -> bytes:
-    # Unlike orjson, this takes any text, even the lone surrogates of an undecodable file name.
+    # Unlike msgspec, this takes any text, even the lone surrogates of an undecodable file name.
     return json.dumps({"error": error.message}, separators=(",", ":")).encode()
 
 
-def response_head(status: int, headers: bytes, size: int) -> bytes:
-    """`headers` are whole lines."""
-    return b"%b%bContent-Length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, size)
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    api: str
+    """The name by which a key guards it."""
+    methods: Collection[str]
+    path: str
+    handler: Callable[["Exchange"], None]
+    allocate: Callable[["Exchange", int], memoryview] | None = None
+    """Finds room for a body of this size, before it is read."""
+    on_unread: Callable[["Exchange"], None] | None = None
+    """Is told of an admitted request that was refused before it reached the handler."""
 
 
-class Exchange:
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What one method and path lead to."""
+
+    endpoint: Endpoint
+    path: str
+    params: dict[str, Any]
+    is_guarded: bool
+    """Whether a request's key or origin has to be checked."""
+
+
+class Exchange(ABC):
     """Answer it once: by `respond`, by `refuse`, or by a stream from `begin` to `end`.
 
-    Answers to a client that has left are dropped.
+    Response headers are whole lines. Answers to a client that has left are dropped.
     """
 
-    __slots__ = (
-        "body",
-        "connection",
-        "headers",
-        "held_bytes",
-        "is_modern",
-        "keep_alive",
-        "method",
-        "on_disconnect",
-        "refusal",
-        "repeated_head",
-        "started",
-        "target",
-    )
+    target: Target
+    refusal: ServingError | None = None
+    """Why it is not to reach its handler."""
+    started = False
+    """Whether a stream has begun."""
 
-    target: "Target"
-
-    def __init__(self, connection: "Connection") -> None:
-        self.connection = connection
-        self.method = b""
-        self.headers: dict[bytes, bytes] = {}
-        """By lower-case name."""
+    def __init__(self, server: ServerApi, method: bytes, url: bytes, fields: Fields) -> None:
+        self._server = server
+        self.method = method
+        self.url = url
+        self.fields = fields
+        """The header lines, as the client spelt them."""
+        self.headers = {name.lower(): value for name, value in fields}
+        """By lower-case name. A value may end in spaces."""
+        if len(self.headers) < len(fields):
+            self.headers = _join_repeated(fields)
         self.body: Buffer = b""
         self.held_bytes = 0
-        self.is_modern = True
-        """HTTP/1.1, as opposed to 1.0."""
-        self.keep_alive = False
-        self.refusal: ServingError | None = None
+        self.is_open = True
+        """False once it has been answered, or its client has left."""
         self.on_disconnect: Callable[[], object] | None = None
-        self.started = False
-        self.repeated_head = b""
-        """The request line and headers, if they were those of the request before."""
+
+    @property
+    def content_length(self) -> int:
+        """A parser has checked it. 0 for a chunked body."""
+        return int(self.headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
 
     def hold(self, count: int) -> None:
-        """Counts bytes toward the server's limit until `release`, or the exchange's end."""
-        self.connection.site.engine.hold_bytes(count)
-        self.held_bytes += count
+        """Counts bytes toward the server's limit until `drop_body`, or the exchange's end."""
+        if self.is_open:
+            self._server.hold_bytes(count)
+            self.held_bytes += count
 
     def drop_body(self) -> None:
         self.body = b""
         if self.held_bytes:
-            self.release()
-
-    def release(self) -> None:
-        if self.held_bytes:
-            self.connection.site.engine.release_bytes(self.held_bytes)
+            self._server.release_bytes(self.held_bytes)
             self.held_bytes = 0
 
-    def respond(self, status: int, headers: bytes, parts: Sequence[Buffer]) -> None:
-        """`headers` are whole lines."""
-        if self.connection.current is self:
-            size = sum(map(len, parts))
-            head = response_head(status, headers if self.keep_alive else headers + _CLOSE, size)
-            self.respond_with([head] if self.method == b"HEAD" else [head, *parts], size)
+    def dispatch(self) -> None:
+        try:
+            if self.refusal is None:
+                self.target.endpoint.handler(self)
+                return
+            if hasattr(self, "target") and (on_unread := self.target.endpoint.on_unread):
+                on_unread(self)
+            self.refuse(self.refusal)
+        except Exception as error:
+            self.refuse(error)
 
-    def respond_with(self, parts: list[Buffer], size: int) -> None:
-        """Sends a whole response, head and all. The transport keeps large `parts` until then."""
-        connection = self.connection
-        transport = connection.transport
-        if not transport.is_closing():
-            if size < _JOIN_BELOW:
-                transport.write(b"".join(parts))
-            else:
-                transport.writelines(parts)
-        connection.finish(self)
+    def run(self, work: Coroutine[Any, Any, None]) -> None:
+        """Starts work at once. Its failure is the answer, and the client's leaving cancels it."""
+        try:
+            task = start(work)
+        except Exception as error:
+            self.refuse(error)
+            return
+        if task is not None:
+            self.on_disconnect = task.cancel
+            self._watch(task)
+
+    def run_to_end(self, work: Coroutine[Any, Any, None]) -> None:
+        """Like `run`, but in a task of its own, which outlives the client."""
+        self._watch(asyncio.create_task(work))
+
+    def _watch(self, task: asyncio.Task[None]) -> None:
+        def finished(_: object) -> None:
+            _tasks.discard(task)
+            if error := shutting_down() if task.cancelled() else task.exception():
+                self.refuse(error)
+
+        _tasks.add(task)
+        task.add_done_callback(finished)
 
     def refuse(self, error: BaseException) -> None:
         if not isinstance(error, ServingError):
             logger.error("an HTTP request failed unexpectedly", exc_info=error)
             error = as_serving_error(error)
         if self.started:
-            self.connection.transport.abort()
+            self.abort()
             return
         headers = error.headers if isinstance(error, HttpError) else b""
         self.respond(status_of(error), JSON_TYPE + headers, (error_body(error),))
 
-    def begin(self, headers: bytes) -> None:
-        """Starts a 200 response whose length is not known yet."""
-        self.started = True
-        if self.is_modern:
-            headers += b"Transfer-Encoding: chunked\r\n"
-        if not self.keep_alive:
-            headers += _CLOSE
-        self.connection.write(b"%b%b\r\n" % (_STATUS_LINES[200], headers))
+    def disconnect(self) -> None:
+        """The client has left."""
+        self.is_open = False
+        self.drop_body()
+        cancel, self.on_disconnect = self.on_disconnect, None
+        if cancel is not None:
+            cancel()
 
+    @abstractmethod
+    def respond(self, status: int, headers: bytes, parts: Sequence[Buffer]) -> None:
+        """Large `parts` are not copied. What is held stays so until they have been sent."""
+
+    @abstractmethod
+    def begin(self, status: int, headers: bytes) -> None: ...
+
+    @abstractmethod
     async def send(self, data: bytes) -> None:
         """Returns once the client has read enough to make room for more."""
-        self.connection.write(b"%x\r\n%b\r\n" % (len(data), data) if self.is_modern else data)
-        await self.connection.flow.drain()
 
-    def end(self) -> None:
-        if self.connection.current is self:
-            if self.is_modern:
-                self.connection.write(b"0\r\n\r\n")
-            self.connection.finish(self)
+    @abstractmethod
+    def end(self) -> None: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Cuts a stream off, in a way that the client cannot take for its end."""
+
+    @abstractmethod
+    def connection_scope(self) -> dict[str, Any]:
+        """The keys of an ASGI scope that describe the connection."""
+
+
+# The loop keeps only weak references to its tasks.
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def _join_repeated(fields: Fields) -> dict[bytes, bytes]:
+    values: dict[bytes, list[bytes]] = {}
+    for name, value in fields:
+        values.setdefault(name.lower(), []).append(value.rstrip())
+    return {name: b", ".join(each) for name, each in values.items()}

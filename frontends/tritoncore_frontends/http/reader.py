@@ -1,7 +1,7 @@
 """Turns a connection's bytes into whole requests, within the limits.
 
-Every connection reads into its site's one buffer, so nothing here keeps a view of it. The rest of
-a large body is read straight into its `Upload`.
+Every connection reads into its listener's one buffer, so nothing here keeps a view of it. The rest
+of a large body is read straight into its `Upload`.
 """
 
 from typing import TYPE_CHECKING
@@ -9,30 +9,29 @@ from typing import TYPE_CHECKING
 import httptools
 
 from tritoncore.errors import ServingError, invalid
-from tritoncore_frontends.http.exchange import Buffer, Exchange, HttpError
-from tritoncore_frontends.http.last_head import MAX_HEAD_SIZE, LastHead
-from tritoncore_frontends.http.upload import Upload, content_length, too_large
+from tritoncore_frontends.common.compression import Buffer
+from tritoncore_frontends.http.exchange import Fields, HttpError
+from tritoncore_frontends.http.socket_exchange import SocketExchange
+from tritoncore_frontends.http.upload import SMALL_BODY, Upload, too_large
 
 if TYPE_CHECKING:
     from tritoncore_frontends.http.connection import Connection
-
-_SMALL_BODY = 4096
 
 
 class Reader:
     """Adds each request to the connection's `waiting` once it is whole."""
 
     def __init__(self, connection: "Connection") -> None:
-        self.incoming: Exchange | None = None
         self.in_head = False
+        self.incoming: SocketExchange | None = None
+        """The request whose body is on its way."""
         self.upload: Upload | None = None
         self._connection = connection
-        self._site = connection.site
+        self._port = connection.port
         self._url = b""
-        self._headers: dict[bytes, bytes] = {}
+        self._fields: Fields = []
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append
-        self._last_head: LastHead | None = None
         self._parser: httptools.HttpRequestParser | None = None
         """Made when it is needed, and dropped when the rest of a request has gone past it."""
         self._overhead = 0
@@ -44,55 +43,27 @@ class Reader:
         data: Buffer
         if upload is not None and upload.missing:
             data = upload.advance(count)
-            self._accept_if_whole(upload)
-        elif self.incoming is None:
-            data = self._read_head(count)
+            if not upload.missing:
+                self._accept(upload.body())
+                self._parser = None
         else:
-            data = self._site.read_buffer[:count]
+            data = self._connection.read_buffer[:count]
         while data:
             data = self._parse(data)
         if self.incoming is not None:
-            self._await_rest(self.incoming)
+            self._await_body(self.incoming)
+        elif self.in_head:
+            self._port.check_header_size(self._overhead)
+            if not self._connection.read_deadline:
+                self._connection.expect_data_within(self._port.read_timeout)
 
-    def stop(self) -> Exchange | None:
-        """Gives up the request that was partly read, if there is one."""
+    def stop(self) -> SocketExchange | None:
+        """Gives up the request that was partly read, if its head was."""
         exchange, self.incoming = self.incoming, None
+        self.in_head = False
         self.upload = self._parser = None
         self._chunks.clear()
         return exchange
-
-    def _read_head(self, count: int) -> Buffer:
-        """For a read that starts with a request. Returns what is left for the parser."""
-        memory, buffer, last = self._site.read_memory, self._site.read_buffer, self._last_head
-        if last is not None and memory.startswith(last.text, 0, count):
-            exchange, start = last.repeat(self._connection), len(last.text)
-            end = start + last.body_size
-            if count < end:
-                self.incoming = exchange
-                return self._read_past_parser(exchange, buffer[start:count])
-            exchange.body = buffer[start:end].tobytes()
-            self._accept(exchange)
-            return buffer[end:count] if count > end else b""
-
-        size = memory.find(b"\r\n\r\n", 0, min(count, MAX_HEAD_SIZE)) + 4
-        if size < 4 or not memory.startswith(b"POST"):
-            return buffer[:count]
-        # The head alone, so that it is known to be one, and the parser copies no large body.
-        head, data = buffer[:size].tobytes(), buffer[size:count]
-        if again := self._parse(head):
-            return again + data
-        if (begun := self.incoming) is None or self.in_head or self._chunks:
-            return data
-        body_size = content_length(begun)
-        self._last_head = LastHead.of(head, body_size, begun)
-        if body_size > max(len(data), _SMALL_BODY):
-            return self._read_past_parser(begun, data)
-        return data
-
-    def _read_past_parser(self, exchange: Exchange, start: Buffer) -> bytes:
-        """A body of known length needs no parsing. `start` is less than all of it."""
-        self._begin_upload(exchange).add(start)
-        return b""
 
     def _parse(self, data: Buffer) -> bytes:
         """Returns what has to be parsed again."""
@@ -112,105 +83,84 @@ class Reader:
 
     def _head_without_upgrade(self) -> bytes:
         """Java's client and `curl --http2` offer an upgrade, at which the parser skips the body."""
-        assert self.incoming is not None
-        del self._headers[b"upgrade"]
-        self._parser, self._overhead = None, 0
-        lines = [b"%b: %b\r\n" % header for header in self._headers.items()]
-        return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.incoming.method, self._url, b"".join(lines))
+        exchange = self.stop()
+        if exchange is None:
+            raise invalid("CONNECT is not supported")
+        self._overhead = 0
+        start = b"%b %b HTTP/%b" % (exchange.method, exchange.url, exchange.version.encode())
+        lines = [b"%b: %b" % each for each in exchange.fields if each[0].lower() != b"upgrade"]
+        return b"\r\n".join([start, *lines, b"\r\n"])
 
-    def _await_rest(self, exchange: Exchange) -> None:
-        """The data so far ends within a request."""
-        connection, timeout = self._connection, self._site.read_timeout
-        if self.in_head:
-            self._check_overhead(self._overhead)
-            if not connection.read_deadline:
-                connection.expect_data_within(timeout)
-            return
-        connection.expect_data_within(timeout)
-        upload = self.upload
+    def _await_body(self, exchange: SocketExchange) -> None:
+        connection, upload = self._connection, self.upload
+        connection.expect_data_within(self._port.read_timeout)
         if upload is None:
-            if 0 < content_length(exchange) <= _SMALL_BODY and b"expect" not in exchange.headers:
-                # Many clients send even the smallest body apart from its headers.
-                return
-            upload = self._begin_upload(exchange)
+            expectation = exchange.headers.get(b"expect", b"")
+            if not expectation and 0 < exchange.content_length <= SMALL_BODY:
+                return  # Many clients send even the smallest body apart from its headers.
+            upload = self.upload = Upload(exchange, self._port.max_body_size)
+            is_next = connection.current is None and not connection.waiting
+            wants_leave = expectation.strip().lower() == b"100-continue"
+            if wants_leave and is_next and exchange.version == "1.1":
+                connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if self._chunks:
             upload.add(b"".join(self._chunks))
             self._chunks.clear()
             self._overhead = 0
-        self._check_overhead(self._overhead)
+        self._port.check_header_size(self._overhead)
 
-    def _begin_upload(self, exchange: Exchange) -> Upload:
-        if exchange.method != b"POST":
-            # Routes that need no key must not be able to use up the bytes that may be held.
-            raise invalid("only a POST request may have a body")
-        upload = self.upload = Upload(exchange, self._site.max_body_size)
-        connection = self._connection
-        expects = exchange.headers.get(b"expect", b"").strip().lower() == b"100-continue"
-        if expects and exchange.is_modern and connection.current is None and not connection.waiting:
-            connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        return upload
-
-    def _accept_if_whole(self, upload: Upload) -> None:
-        if not upload.missing:
-            assert self.incoming is not None
-            self.incoming.body = upload.body()
-            self._accept(self.incoming)
-            self._parser = None
-
-    def _check_overhead(self, size: int) -> None:
-        if size > self._site.max_header_size:
-            raise HttpError(
-                "the request's headers are larger than the limit of "
-                f"{self._site.max_header_size} bytes (--http-max-header-size)",
-                431,
-            )
-
-    def _accept(self, exchange: Exchange) -> None:
-        self._connection.waiting.append(exchange)
-        self._connection.read_deadline = self._overhead = 0
+    def _accept(self, body: Buffer) -> None:
+        exchange, connection = self.incoming, self._connection
+        assert exchange is not None
+        exchange.body = body
+        connection.waiting.append(exchange)
+        connection.read_deadline = self._overhead = 0
         self.incoming = self.upload = None
 
     # The parser's events
 
-    def on_message_begin(self) -> None:
-        exchange = self.incoming = Exchange(self._connection)
-        self._headers = exchange.headers
-        self._url = b""
-        self.in_head = True
-
     def on_url(self, url: bytes) -> None:
-        self._url += url
+        if self.in_head:
+            self._url += url
+        else:
+            self.in_head, self._url, self._fields = True, url, []
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        # A chunked body's trailers come after the checks, and must not replace a header.
+        # A chunked body's trailers come after the checks, and must not count as headers.
         if self.in_head:
-            self._headers[name.lower()] = value
+            self._fields.append((name, value))
 
     def on_headers_complete(self) -> None:
-        exchange, parser, site = self.incoming, self._parser, self._site
-        assert exchange is not None and parser is not None
+        parser, port, fields = self._parser, self._port, self._fields
+        assert parser is not None
         self.in_head = False
-        self._connection.read_deadline = 0
-        if self._overhead > site.max_header_size:
-            fields = sum(len(name) + len(value) + 4 for name, value in self._headers.items())
-            self._check_overhead(len(self._url) + fields)
+        exchange = self.incoming = SocketExchange(
+            self._connection, parser.get_method(), self._url, fields, parser.get_http_version()
+        )
+        exchange.keep_alive = parser.should_keep_alive()
+        if self._overhead > port.max_header_size:
+            port.check_header_size(len(self._url) + sum(len(n) + len(v) + 4 for n, v in fields))
             self._overhead = 0
-        exchange.method = parser.get_method()
-        exchange.is_modern = parser.get_http_version() == "1.1"
-        exchange.keep_alive = exchange.is_modern and parser.should_keep_alive()
-        site.router.admit(exchange, self._url)
+        coding = exchange.headers.get(b"transfer-encoding")
+        if coding is not None and coding.strip().lower() != b"chunked":
+            raise HttpError("the only Transfer-Encoding that is supported is chunked", 501)
+        try:
+            port.router.admit(exchange)
+        except ServingError as error:
+            if coding or exchange.content_length or exchange.method == b"CONNECT":
+                raise
+            # There is nothing to skip, so the connection can go on.
+            exchange.refusal = error.with_traceback(None)
 
     def on_message_complete(self) -> None:
-        exchange, chunks = self.incoming, self._chunks
-        assert exchange is not None and self._parser is not None
-        if b"upgrade" in exchange.headers and self._parser.should_upgrade():
+        assert self.incoming is not None and self._parser is not None
+        if b"upgrade" in self.incoming.headers and self._parser.should_upgrade():
             return
+        body: Buffer = b"".join(self._chunks)
+        self._chunks.clear()
         if self.upload is not None:
-            self.upload.add(b"".join(chunks))
-            exchange.body = self.upload.body()
-        else:
-            exchange.body = b"".join(chunks)
-            if len(exchange.body) > self._site.max_body_size:
-                raise too_large(self._site.max_body_size)
-        chunks.clear()
-        self._accept(exchange)
+            self.upload.add(body)
+            body = self.upload.body()
+        elif len(body) > self._port.max_body_size:
+            raise too_large(self._port.max_body_size)
+        self._accept(body)

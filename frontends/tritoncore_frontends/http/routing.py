@@ -1,124 +1,69 @@
 """The one gate that every request passes: its route, its key and its origin."""
 
 import ipaddress
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Sequence
 from urllib.parse import unquote, urlsplit
 
 import httptools
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route, compile_path
+from starlette.routing import compile_path
 
-from tritoncore.errors import Code, ServingError, as_serving_error, invalid
+from tritoncore.errors import Code, ServingError, invalid
 from tritoncore_frontends.common.access import Access
-from tritoncore_frontends.http.exchange import Exchange, HttpError, error_body, status_of
+from tritoncore_frontends.http.exchange import SAFE_METHODS, Endpoint, Exchange, HttpError, Target
 
-_CACHED_TARGETS = 4096
-_CACHED_URL_SIZE = 512
-
-
-@dataclass(frozen=True, slots=True)
-class Endpoint:
-    """An inference `handler` is called with the `Exchange`. Any other is a Starlette endpoint."""
-
-    api: str
-    methods: str
-    path: str
-    handler: Callable[..., Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    """What one URL leads to."""
-
-    path: str
-    api: str
-    methods: frozenset[bytes]
-    handler: Callable[[Exchange], None]
-    restricted: bool
-    is_inference: bool
-    model_name: str
-    model_version: str
+_CACHED_PATHS = 4096
+_CACHED_PATH_SIZE = 512
 
 
 class Router:
+    """Of the endpoints that match a request's path and method, the first gets it."""
+
     def __init__(
-        self,
-        endpoints: Sequence[Endpoint],
-        access: Access,
-        allowed_origins: Collection[str] = (),
-        count_refusal: Callable[[str, str], None] | None = None,
+        self, endpoints: Sequence[Endpoint], access: Access, allowed_origins: Collection[str] = ()
     ) -> None:
-        self._patterns = [(compile_path(endpoint.path)[0], endpoint) for endpoint in endpoints]
+        self._patterns = [(compile_path(endpoint.path), endpoint) for endpoint in endpoints]
         self._access = access
         self._allowed_origins = {origin.lower().rstrip("/") for origin in allowed_origins}
-        self._count_refusal = count_refusal
-        self._targets: dict[bytes, Target] = {}
-        self.app = Starlette(
-            routes=[
-                Route(endpoint.path, endpoint.handler, methods=endpoint.methods.split())
-                for endpoint in endpoints
-                if endpoint.api != "inference"
-            ],
-            exception_handlers={ServingError: _error_response, Exception: _error_response},
-        )
+        self._targets: dict[bytes, dict[bytes, Target]] = {}
 
-    def admit(self, exchange: Exchange, url: bytes) -> None:
+    def admit(self, exchange: Exchange) -> None:
         """Sets the exchange's target, or raises. It is called before the body is read."""
-        target = self._targets.get(url) or self._resolve(url)
-        if exchange.method not in target.methods:
-            allowed = b", ".join(sorted(target.methods))
+        path = exchange.url.partition(b"?")[0]
+        targets = self._targets.get(path) or self._resolve(path)
+        target = targets.get(exchange.method)
+        if target is None:
+            allowed = b", ".join(sorted(targets))
             raise HttpError(
                 f"Method Not Allowed: use {allowed.decode()}", 405, b"Allow: %b\r\n" % allowed
             )
-        if target.restricted:
-            headers = exchange.headers.items()
-            self._access.check(target.api, {n.decode("latin-1"): v.strip() for n, v in headers})
-        if not target.is_inference and exchange.method == b"POST":
-            self._check_origin(exchange.headers)
+        if target.is_guarded:
+            api, headers = target.endpoint.api, exchange.headers
+            self._access.check(api, {n.decode("latin-1"): v.strip() for n, v in headers.items()})
+            if api != "inference" and exchange.method not in SAFE_METHODS:
+                self._check_origin(headers)
         exchange.target = target
 
-    def refuse(self, exchange: Exchange, error: ServingError) -> None:
-        """Answers a request that could not be read. An inference that was admitted is counted."""
-        target: Target | None = getattr(exchange, "target", None)
-        if target is not None and target.is_inference and self._count_refusal is not None:
-            self._count_refusal(target.model_name, target.model_version)
-        exchange.refuse(error)
-
-    def _resolve(self, url: bytes) -> Target:
+    def _resolve(self, raw_path: bytes) -> dict[bytes, Target]:
         try:
-            path = unquote(httptools.parse_url(url).path or b"/")
+            path = unquote(httptools.parse_url(raw_path).path or b"/")
         except httptools.HttpParserInvalidURLError:
-            raise invalid(f"the request's path is not valid: {url!r:.200}") from None
-        for pattern, endpoint in self._patterns:
-            # Starlette matches in just this way, so it cannot pick a route of another API.
+            raise invalid(f"the request's path is not valid: {raw_path!r:.200}") from None
+        targets: dict[bytes, Target] = {}
+        for (pattern, _, convertors), endpoint in self._patterns:
             if match := pattern.match(path):
-                target = self._target(path, endpoint, match.groupdict())
-                break
-        else:
+                params = {key: convertors[key].convert(match[key]) for key in convertors}
+                is_guarded = endpoint.api != "inference" or self._access.restricts(endpoint.api)
+                for method in endpoint.methods:
+                    targets.setdefault(method.encode(), Target(endpoint, path, params, is_guarded))
+        if not targets:
             raise ServingError(f"Not Found: {path!r:.200}", Code.NOT_FOUND)
-        if len(url) <= _CACHED_URL_SIZE:
-            if len(self._targets) >= _CACHED_TARGETS:
+        if b"GET" in targets:
+            targets.setdefault(b"HEAD", targets[b"GET"])
+        if len(raw_path) <= _CACHED_PATH_SIZE:
+            if len(self._targets) >= _CACHED_PATHS:
                 self._targets.clear()
-            self._targets[url] = target
-        return target
-
-    def _target(self, path: str, endpoint: Endpoint, names: dict[str, str]) -> Target:
-        methods = set(endpoint.methods.encode().split())
-        is_inference = endpoint.api == "inference"
-        return Target(
-            path=path,
-            api=endpoint.api,
-            methods=frozenset(methods | {b"HEAD"} if b"GET" in methods else methods),
-            handler=endpoint.handler if is_inference else _run_app,
-            restricted=self._access.restricts(endpoint.api),
-            is_inference=is_inference,
-            model_name=names.get("model", ""),
-            model_version=names.get("version", ""),
-        )
+            self._targets[raw_path] = targets
+        return targets
 
     def _check_origin(self, headers: dict[bytes, bytes]) -> None:
         """Any web page can make a browser POST to any address, and the browser then says so."""
@@ -145,12 +90,3 @@ def _is_own_origin(origin: str, host: str) -> bool:
     except ValueError:
         return False
     return parts.netloc == host
-
-
-def _run_app(exchange: Exchange) -> None:
-    exchange.connection.site.run_app(exchange)
-
-
-async def _error_response(_: Request, error: Exception) -> Response:
-    known = as_serving_error(error)
-    return Response(error_body(known), status_of(known), media_type="application/json")

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from tritoncore.errors import Code, ServingError
-from tritoncore_frontends.http.exchange import Buffer, Exchange
+from tritoncore.errors import Code, ServingError, invalid
+from tritoncore_frontends.common.compression import Buffer
+from tritoncore_frontends.http.exchange import SAFE_METHODS, Exchange
 
-JSON_LENGTH = b"inference-header-content-length"
-_ALIGNMENT = 64
-_SMALL_BYTES = 32 << 10
+SMALL_BODY = 4096
 _READ_BYTES = 2 << 20
 
 
@@ -15,11 +14,6 @@ def too_large(limit: int, what: str = "the request body") -> ServingError:
     return ServingError(
         f"{what} is larger than the limit of {limit} bytes (--http-max-input-size)", Code.TOO_LARGE
     )
-
-
-def content_length(exchange: Exchange) -> int:
-    """The parser has checked it. 0 for a chunked body."""
-    return int(exchange.headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
 
 
 class Upload:
@@ -30,15 +24,17 @@ class Upload:
     def __init__(self, exchange: Exchange, limit: int) -> None:
         self._exchange = exchange
         self._limit = limit
-        self.missing = self._size = content_length(exchange)
+        self.missing = self._size = size = exchange.content_length
         """Bytes still to come; 0 throughout for a chunked body."""
         self._buffer: memoryview | bytearray = bytearray()
-        if self.missing > limit:
-            raise too_large(limit)
-        if self.missing:
+        self._check(size)
+        if size:
             # The loop reads on for as long as reads fill their room. With a byte to spare, the
             # last one does not.
-            self._buffer = _allocate(exchange, self.missing + 1)
+            allocate = exchange.target.endpoint.allocate
+            self._buffer = (
+                allocate(exchange, size + 1) if allocate else np.empty(size + 1, "B").data
+            )
 
     def add(self, data: Buffer) -> None:
         buffer = self._buffer
@@ -47,9 +43,8 @@ class Upload:
             start = self._size - self.missing
             buffer[start : start + len(data)] = data
             self.missing -= len(data)
-        elif len(buffer) + len(data) > self._limit:
-            raise too_large(self._limit)
         else:
+            self._check(len(buffer) + len(data))
             buffer.extend(data)
 
     def room(self) -> memoryview:
@@ -68,15 +63,11 @@ class Upload:
         buffer = self._buffer
         return buffer[:-1] if isinstance(buffer, memoryview) else memoryview(buffer)
 
-
-def _allocate(exchange: Exchange, size: int) -> memoryview:
-    """Placed so that the tensor behind the JSON needs no copy to be aligned."""
-    json_length = exchange.headers.get(JSON_LENGTH, b"").strip()
-    has_tensors = json_length.isdigit() and len(json_length) < 20
-    padding = -int(json_length) % _ALIGNMENT if has_tensors else 0
-    if has_tensors and size > _SMALL_BYTES and b"content-encoding" not in exchange.headers:
-        engine, target = exchange.connection.site.engine, exchange.target
-        memory = engine.request_memory(target.model_name, target.model_version, padding + size)
-    else:
-        memory = np.empty(padding + size, np.uint8).data
-    return memory[padding:]
+    def _check(self, size: int) -> None:
+        if size > SMALL_BODY and (method := self._exchange.method) in SAFE_METHODS:
+            # Routes that need no key must not be able to use up the bytes that may be held.
+            raise invalid(
+                f"the body of a {method.decode()} request may be {SMALL_BODY} bytes at most"
+            )
+        if size > self._limit:
+            raise too_large(self._limit)

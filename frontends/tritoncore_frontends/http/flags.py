@@ -1,8 +1,9 @@
 """The HTTP frontend's flags, and those that every frontend shares."""
 
 import argparse
+from functools import partial
 
-from tritoncore.flags import add_switch, integer, number
+from tritoncore.flags import Group, add_switch, integer, number
 from tritoncore_frontends.common.access import add_restriction_flags
 from tritoncore_frontends.common.limits import add_limit_flags
 from tritoncore_frontends.common.parameters import header_pattern
@@ -10,16 +11,31 @@ from tritoncore_frontends.common.parameters import header_pattern
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("HTTP")
-
-    def add(flag: str, metavar: str, help: str, **options: object) -> None:
-        group.add_argument(flag, metavar=metavar, help=help, **options)  # type: ignore[arg-type]
-
+    add = partial(_add, group)
     add_switch(group, "--allow-http", True, "Listen for HTTP requests.")
     add("--http-address", "HOST", "The address to listen on.", default="0.0.0.0")
     add("--http-port", "PORT", "The port to listen on.", type=integer(0, 65535), default=8000)
     add_switch(
         group, "--reuse-http-port", False, "Share the port with other servers that set this flag."
     )
+    add(
+        "--http-transport",
+        "NAME",
+        "direct, the built-in HTTP server, or uvicorn, which is slower.",
+        choices=("direct", "uvicorn"),
+        default="direct",
+    )
+    add_switch(group, "--http-use-ssl", False, "Serve HTTPS.")
+    add_switch(group, "--http-use-ssl-mutual", False, "Serve HTTPS to clients with a certificate.")
+    add("--http-server-cert", "PATH", "The server's certificate chain, in PEM form.")
+    add("--http-server-key", "PATH", "The server's private key, in PEM form.")
+    add("--http-root-cert", "PATH", "The authorities that sign clients' certificates, in PEM form.")
+    add_request_flags(group, parser.add_argument_group("HTTP and gRPC"))
+
+
+def add_request_flags(group: Group, shared: Group) -> None:
+    """Those that hold whoever owns the socket."""
+    add = partial(_add, group)
     add(
         "--http-thread-count",
         "N",
@@ -69,10 +85,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "https://console.example.com. May be repeated.",
         action="append",
     )
-    add_switch(group, "--http-use-ssl", False, "Serve HTTPS.")
-    add_switch(group, "--http-use-ssl-mutual", False, "Serve HTTPS to clients with a certificate.")
-    add("--http-server-cert", "PATH", "The server's certificate chain, in PEM form.")
-    add("--http-server-key", "PATH", "The server's private key, in PEM form.")
-    add("--http-root-cert", "PATH", "The authorities that sign clients' certificates, in PEM form.")
+    add_limit_flags(shared)
 
-    add_limit_flags(parser.add_argument_group("HTTP and gRPC"))
+
+def _add(group: Group, flag: str, metavar: str, help: str, **options: object) -> None:
+    group.add_argument(flag, metavar=metavar, help=help, **options)

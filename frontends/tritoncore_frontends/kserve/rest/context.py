@@ -1,0 +1,66 @@
+"""What the REST routes share."""
+
+import argparse
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from tritoncore.api import InferRequest, ServerApi
+from tritoncore_frontends.common.access import Access
+from tritoncore_frontends.common.compression import Buffer
+from tritoncore_frontends.common.limits import Limits
+from tritoncore_frontends.common.offload import Offload
+from tritoncore_frontends.common.parameters import forward_headers
+from tritoncore_frontends.http.content_coding import decompress_body, respond_compressed
+from tritoncore_frontends.http.exchange import Exchange
+
+Result = TypeVar("Result")
+
+
+class Context:
+    def __init__(self, server: ServerApi, options: argparse.Namespace, apis: Iterable[str]) -> None:
+        self.server = server
+        self.access = Access(options.http_restricted_api, apis=apis)
+        self.limits = Limits.from_options(options)
+        self.offload = Offload(options.http_thread_count)
+        self.max_body_size: int = options.http_max_input_size
+        self.max_json_depth: int = options.http_max_json_depth
+        self._forwarded: re.Pattern[str] | None = options.http_header_forward_pattern
+
+    async def decompress(self, exchange: Exchange) -> None:
+        await decompress_body(exchange, self.offload, self.max_body_size)
+
+    async def parse(self, read: Callable[..., Result], exchange: Exchange, *rest: Any) -> Result:
+        """Calls `read(body, max_json_depth, *rest)`, for a body that is all JSON."""
+        await self.decompress(exchange)
+        body = exchange.body
+        return await self.offload.convert(len(body), read, body, self.max_json_depth, *rest)
+
+    def address(self, request: InferRequest, exchange: Exchange) -> None:
+        """Gives a request what its path and headers say."""
+        params, headers = exchange.target.params, exchange.headers
+        request.model_name = params["model"]
+        request.model_version = params.get("version", "")
+        request.nbytes = len(exchange.body)
+        if b"traceparent" in headers:
+            request.trace_parent = headers[b"traceparent"].decode("latin-1").strip()
+            request.trace_state = headers.get(b"tracestate", b"").decode("latin-1").strip()
+        if self._forwarded is not None:
+            # Triton gives a model the client's spelling. Only lower case can be relied on.
+            names = {each for name, _ in exchange.fields for each in (name, name.lower())}
+            texts = [
+                (n.decode(), headers[n.lower()].strip().decode(errors="replace")) for n in names
+            ]
+            forward_headers(request, sorted(texts), self._forwarded, self.access.secret_headers)
+
+    def count_refusal(self, exchange: Exchange) -> None:
+        self.server.count_refusal(*model_of(exchange))
+
+    async def respond(self, exchange: Exchange, headers: bytes, parts: Sequence[Buffer]) -> None:
+        await respond_compressed(exchange, self.offload, headers, parts)
+
+
+def model_of(exchange: Exchange) -> tuple[str, str]:
+    """The name and the version in a request's path; empty where it has none."""
+    params = exchange.target.params
+    return params.get("model", ""), params.get("version", "")
