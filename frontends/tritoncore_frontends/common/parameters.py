@@ -22,7 +22,8 @@ def apply_parameters(request: InferRequest, parameters: Mapping[str, Any]) -> No
         if value is None:
             pass  # JSON's null stands for a parameter that is left out.
         elif name == "sequence_id":
-            request.sequence_id = value if type(value) is str else _sequence_number(value)
+            is_text = type(value) is str
+            request.sequence_id = value if is_text else whole_number(name, value, or_string=True)
         elif name == "sequence_start":
             request.sequence_start = switch(name, value)
         elif name == "sequence_end":
@@ -61,9 +62,10 @@ def switch(name: str, value: object) -> bool:
     return value
 
 
-def whole_number(name: str, value: object) -> int:
+def whole_number(name: str, value: object, or_string: bool = False) -> int:
     if type(value) is not int or not 0 <= value < _UINT64_END:
-        raise invalid(f"parameter '{name}' must be a whole number, 0 or more, not {brief(value)}")
+        kind = "a string or a whole number" if or_string else "a whole number"
+        raise invalid(f"parameter '{name}' must be {kind}, 0 or more, not {brief(value)}")
     return value
 
 
@@ -78,15 +80,6 @@ def brief(value: object) -> str:
     if isinstance(value, str | bytes):
         return repr(value[:60])
     return "null" if value is None else f"{value!r:.60}"
-
-
-def _sequence_number(value: object) -> int:
-    if type(value) is not int or not 0 <= value < _UINT64_END:
-        raise invalid(
-            "parameter 'sequence_id' must be a string or a whole number, 0 or more, "
-            f"not {brief(value)}"
-        )
-    return value
 
 
 def header_pattern(text: str) -> re.Pattern[str] | None:

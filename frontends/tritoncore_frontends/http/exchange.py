@@ -79,10 +79,6 @@ class Exchange(ABC):
     """
 
     target: Target
-    refusal: ServingError | None = None
-    """Why it is not to reach its handler."""
-    started = False
-    """Whether a stream has begun."""
 
     def __init__(self, server: ServerApi, method: bytes, url: bytes, fields: Fields) -> None:
         self._server = server
@@ -96,6 +92,10 @@ class Exchange(ABC):
             self.headers = _join_repeated(fields)
         self.body: Buffer = b""
         self.held_bytes = 0
+        self.refusal: ServingError | None = None
+        """Why it is not to reach its handler."""
+        self.started = False
+        """Whether a stream has begun."""
         self.is_open = True
         """False once it has been answered, or its client has left."""
         self.on_disconnect: Callable[[], object] | None = None

@@ -19,7 +19,6 @@ _NO_BODY = (204, 304)
 
 
 class SocketExchange(Exchange):
-    keep_alive = False
     _is_chunked = False
     _has_body = True
 
@@ -29,6 +28,7 @@ class SocketExchange(Exchange):
         Exchange.__init__(self, connection.port.server, method, url, fields)
         self._connection = connection
         self.version = version
+        self.keep_alive = False
 
     def respond(self, status: int, headers: bytes, parts: Sequence[Buffer]) -> None:
         if not self.is_open:

@@ -2,16 +2,15 @@
 
 import argparse
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from tritoncore.api import InferRequest, ServerApi
 from tritoncore_frontends.common.access import Access
-from tritoncore_frontends.common.compression import Buffer
 from tritoncore_frontends.common.limits import Limits
 from tritoncore_frontends.common.offload import Offload
 from tritoncore_frontends.common.parameters import forward_headers
-from tritoncore_frontends.http.content_coding import decompress_body, respond_compressed
+from tritoncore_frontends.http.content_coding import decompress_body
 from tritoncore_frontends.http.exchange import Exchange
 
 Result = TypeVar("Result")
@@ -27,12 +26,9 @@ class Context:
         self.max_json_depth: int = options.http_max_json_depth
         self._forwarded: re.Pattern[str] | None = options.http_header_forward_pattern
 
-    async def decompress(self, exchange: Exchange) -> None:
-        await decompress_body(exchange, self.offload, self.max_body_size)
-
     async def parse(self, read: Callable[..., Result], exchange: Exchange, *rest: Any) -> Result:
         """Calls `read(body, max_json_depth, *rest)`, for a body that is all JSON."""
-        await self.decompress(exchange)
+        await decompress_body(exchange, self.offload, self.max_body_size)
         body = exchange.body
         return await self.offload.convert(len(body), read, body, self.max_json_depth, *rest)
 
@@ -55,9 +51,6 @@ class Context:
 
     def count_refusal(self, exchange: Exchange) -> None:
         self.server.count_refusal(*model_of(exchange))
-
-    async def respond(self, exchange: Exchange, headers: bytes, parts: Sequence[Buffer]) -> None:
-        await respond_compressed(exchange, self.offload, headers, parts)
 
 
 def model_of(exchange: Exchange) -> tuple[str, str]:

@@ -17,6 +17,7 @@ from tritoncore_frontends.common.parameters import (
     check_parameter_count,
     scalar,
 )
+from tritoncore_frontends.http.content_coding import respond_compressed
 from tritoncore_frontends.http.exchange import JSON_TYPE, Exchange, error_body, status_of
 from tritoncore_frontends.kserve.rest.context import Context, model_of
 from tritoncore_frontends.kserve.rest.json_tensors import (
@@ -54,7 +55,7 @@ async def _answer_once(context: Context, exchange: Exchange) -> None:
             f"model '{model_of(exchange)[0]}' sent {'several' if first else 'no'} "
             "responses, and generate returns exactly one; use generate_stream"
         )
-    await context.respond(exchange, JSON_TYPE, [await _to_json(context, first)])
+    await respond_compressed(exchange, context.offload, JSON_TYPE, [await _to_json(context, first)])
 
 
 async def _answer_with_events(context: Context, exchange: Exchange) -> None:

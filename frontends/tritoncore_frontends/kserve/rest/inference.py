@@ -8,6 +8,7 @@ from tritoncore.api import InferResponse, ServerApi, ServingError
 from tritoncore.errors import invalid
 from tritoncore_frontends.common.offload import copy_cost
 from tritoncore_frontends.common.parameters import brief
+from tritoncore_frontends.http.content_coding import decompress_body, respond_compressed
 from tritoncore_frontends.http.exchange import Exchange
 from tritoncore_frontends.kserve.rest.context import Context, model_of
 from tritoncore_frontends.kserve.rest.decoding import attach_binary, decode, decode_raw
@@ -26,7 +27,7 @@ async def _submit(context: Context, exchange: Exchange) -> None:
     server, offload = context.server, context.offload
     try:
         if b"content-encoding" in exchange.headers:
-            await context.decompress(exchange)
+            await decompress_body(exchange, offload, context.max_body_size)
         body = exchange.body
         json_size = _json_size(exchange.headers.get(_JSON_LENGTH), len(body))
         if json_size or _JSON_LENGTH not in exchange.headers:
@@ -73,7 +74,7 @@ async def _answer(
     headers, parts = await run(
         json_cost + raw_cost, encode, response, forms.binary, forms.all_binary, placed
     )
-    await context.respond(exchange, headers, parts)
+    await respond_compressed(exchange, offload, headers, parts)
 
 
 def _json_size(header: bytes | None, body_size: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tritoncore.errors import ServingError, invalid
+from tritoncore.errors import invalid
 from tritoncore.tensors import DTYPES, Array, dtype_of, element_count
 from tritoncore_frontends.common.offload import VALUE_COST, strings_cost
 from tritoncore_frontends.common.parameters import brief
@@ -90,23 +90,32 @@ def _parse_in_pieces(text: bytes, has_strings: bool) -> Iterator[Any]:
 
 def _to_array(name: str, datatype: str, values: Any, start: int) -> Array:
     """A flat array. `start` is the position of the first value in its tensor."""
+    array = _pack(datatype, values) if type(values) is list else None
+    if array is None and (array := _pack(datatype, values := flatten([values]))) is None:
+        index = next(at for at, value in enumerate(values) if _pack(datatype, [value]) is None)
+        raise invalid(
+            f"element {start + index} of input '{name}' is {brief(values[index])}, "
+            f"but {datatype} takes {_describe(datatype)}"
+        )
+    return array
+
+
+def _pack(datatype: str, values: list[Any]) -> Array | None:
+    """None unless every value fits."""
     accepted, code = _FORMS[datatype]
-    if type(values) is not list or not accepted.issuperset(map(type, values)):
-        values = flatten([values])
-        if not accepted.issuperset(map(type, values)):
-            raise _unfit_value(name, datatype, values, start)
+    if not accepted.issuperset(map(type, values)):
+        return None
     if not code:
         return np.array([value.encode() for value in values], object)
     try:
         raw = struct.pack(f"<{len(values)}{code}", *values)
     except (struct.error, OverflowError):
-        raise _unfit_value(name, datatype, values, start) from None
+        return None
     if datatype != "BF16":
         return np.frombuffer(raw, DTYPES[datatype])
     wide = np.frombuffer(raw, np.float32)
-    if (np.isfinite(wide) & (np.abs(wide) > np.float64(_BF16_OVERFLOW))).any():
-        raise _unfit_value(name, datatype, values, start)
-    return wide.astype(DTYPES[datatype])
+    overflows = np.isfinite(wide) & (np.abs(wide) > np.float64(_BF16_OVERFLOW))
+    return None if overflows.any() else wide.astype(DTYPES[datatype])
 
 
 def flatten(values: list[Any]) -> list[Any]:
@@ -149,27 +158,6 @@ def write_values(name: str, array: Array) -> bytes:
     text = _encode(values)
     # msgspec writes null for NaN and the infinities.
     return text if text.find(b"n") < 0 else json.dumps(values, separators=(",", ":")).encode()
-
-
-def _unfit_value(name: str, datatype: str, values: list[Any], start: int) -> ServingError:
-    index = next(index for index, value in enumerate(values) if not _fits(datatype, value))
-    return invalid(
-        f"element {start + index} of input '{name}' is {brief(values[index])}, "
-        f"but {datatype} takes {_describe(datatype)}"
-    )
-
-
-def _fits(datatype: str, value: Any) -> bool:
-    accepted, code = _FORMS[datatype]
-    if type(value) not in accepted:
-        return False
-    if not code:
-        return True
-    try:
-        (stored,) = struct.unpack(f"<{code}", struct.pack(f"<{code}", value))
-    except (struct.error, OverflowError):
-        return False
-    return datatype != "BF16" or not _BF16_OVERFLOW < abs(stored) < np.inf
 
 
 def _describe(datatype: str) -> str:
