@@ -77,7 +77,9 @@ def test_the_tutorial_ends_with_a_served_model(tmp_path):
     assert "7 passed" in shell(test.splitlines()[-1], folder, **variables)
 
 
-@pytest.mark.parametrize("code", blocks("docs/embedding.md", "python"), ids=["sync", "asyncio"])
+@pytest.mark.parametrize(
+    "code", blocks("docs/embedding.md", "python"), ids=["sync", "asyncio", "mounted"]
+)
 def test_the_embedding_examples_print_what_they_say(code):
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.splitlines() == re.findall(r"# (.*)", code), done.stderr
