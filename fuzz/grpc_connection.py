@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["tritoncore_frontends.http2"]):
     from tritoncore_frontends.http2.connection import Connection
     from tritoncore_frontends.http2.frames import frame
     from tritoncore_frontends.http2.port import Port
-    from tritoncore_frontends.kserve.grpc.reflection import Reflection
+    from tritoncore_frontends.kserve.grpc.reflection import reflect
 
 LOOP = asyncio.new_event_loop()
 PARSER = argparse.ArgumentParser()
@@ -33,7 +33,7 @@ METHODS = {
     b"/echo": Unary(lambda call, message: call.reply(bytes(message))),
     b"/long": Unary(lambda call, _: call.reply(bytes(70_000))),
     b"/wait": Unary(lambda *_: None),
-    b"/chat": Streaming(Reflection),
+    b"/chat": Streaming(reflect),
 }
 FAULTS: list[object] = []
 
@@ -87,7 +87,7 @@ async def converse(style: int, data: bytes) -> None:
     await asyncio.sleep(0)
     connection.connection_lost(None)
     await asyncio.sleep(0)
-    assert not (FAULTS or world.held or connection.calls or port.sessions), FAULTS
+    assert not (FAULTS or world.held or connection.calls or len(asyncio.all_tasks()) > 1), FAULTS
     position = 0
     while position < len(world.written):
         position += 9 + int.from_bytes(world.written[position : position + 3])

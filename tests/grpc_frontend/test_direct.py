@@ -133,7 +133,7 @@ def test_handler_that_does_not_read_stops_its_client(toy):
     peer.sync()
     assert peer.h2.local_flow_control_window(stream) == 0
     assert STREAM_WINDOW <= toy.held < STREAM_WINDOW + 4096
-    toy.on_loop(next(iter(toy.transport.sessions)).call.read)
+    toy.on_loop(toy.hearing.set)
     peer.send(stream, data[STREAM_WINDOW:])
     assert peer.outcome(stream).body == data
 

@@ -148,9 +148,9 @@ def test_long_run_of_messages_leaves_the_loop_its_turns():
     async def converse():
         toy, heard = Toy(), []
 
-        def listen(call):
-            call.read()
-            return Mock(on_message=lambda message: (heard.append(message), call.read()))
+        async def listen(call):
+            while None not in heard:
+                heard.append(await call.read())
 
         toy.methods[b"/listen"] = Streaming(listen)
         wire, messages = Wire(port_for(toy)), [b"%d" % number for number in range(1000)]
@@ -158,10 +158,11 @@ def test_long_run_of_messages_leaves_the_loop_its_turns():
         wire.feed(GREETING + frame(frames.HEADERS, frames.END_HEADERS, 1, block))
         wire.feed(frame(frames.DATA, 0, 1, b"".join(map(prefixed, messages[:-1]))))
         wire.feed(frame(frames.DATA, frames.END_STREAM, 1, prefixed(messages[-1])))
+        await asyncio.sleep(0)
         assert 0 < len(heard) < 500
         for _ in range(5):
             await asyncio.sleep(0)
-        assert heard[:1001] == [*messages, None]
+        assert heard == [*messages, None]
 
     asyncio.run(converse())
 

@@ -37,25 +37,9 @@ def prefixed(message, compressed=False):
     return bytes([compressed]) + len(message).to_bytes(4) + message
 
 
-class Chat:
-    """Echoes each message. A deaf one does not start until it is told to `read`."""
-
-    def __init__(self, call, deaf=False):
-        self.call = call
-        if not deaf:
-            call.read()
-
-    def on_message(self, message):
-        if message is None:
-            self.call.finish()
-        else:
-            self.call.write(bytes(message))
-
-    def on_written(self):
-        self.call.read()
-
-    def on_cancel(self):
-        self.call = None
+async def chat(call):
+    while (message := await call.read()) is not None:
+        await call.write(bytes(message))
 
 
 class Toy:
@@ -64,13 +48,14 @@ class Toy:
     def __init__(self, max_held=1 << 40):
         self.held, self.max_held = 0, max_held
         self.waiting, self.cancelled, self.metadata = [], [], []
+        self.hearing = asyncio.Event()
         self.methods = {
             b"/echo": Unary(lambda call, message: call.reply(bytes(message))),
             b"/zeros": Unary(self._zeros),
             b"/wait": Unary(self._wait),
             b"/fail": Unary(lambda call, message: call.fail(invalid(message.decode()))),
-            b"/chat": Streaming(Chat),
-            b"/deaf": Streaming(lambda call: Chat(call, deaf=True)),
+            b"/chat": Streaming(chat),
+            b"/deaf": Streaming(self._deaf),
         }
 
     def route(self, path, metadata):
@@ -85,6 +70,10 @@ class Toy:
 
     def release_bytes(self, count):
         self.held -= count
+
+    async def _deaf(self, call):
+        await self.hearing.wait()
+        await chat(call)
 
     def _zeros(self, call, message):
         call.reply(Scattered([b"", bytes(int(message))], int(message)))
@@ -131,7 +120,7 @@ class ToyServer(Toy):
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
-        assert (self.errors, self.held, self.transport.sessions) == ([], 0, set())
+        assert (self.errors, self.held, asyncio.all_tasks(self.loop)) == ([], 0, set())
 
     def _run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(TIMEOUT)

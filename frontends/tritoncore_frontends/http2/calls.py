@@ -4,14 +4,15 @@ Handlers see messages in their wire form, and everything here runs on the event 
 never calls back from inside one of its own methods.
 """
 
+import asyncio
 import logging
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from tritoncore.errors import Code, ServingError, as_serving_error
+from tritoncore.errors import Code, ServingError, as_serving_error, shutting_down
 
 logger = logging.getLogger("tritoncore.grpc")
 
@@ -77,29 +78,10 @@ class UnaryCall(Call, Protocol):
 class StreamCall(Call, Protocol):
     """A streaming call, with at most one read and one write under way."""
 
-    def read(self) -> None:
-        """Asks for the next message, which goes to the session's `on_message`."""
-
-    def write(self, message: Outgoing) -> None:
-        """`on_written` follows."""
-
-    def finish(self, error: ServingError | None = None) -> None:
-        """Sends the status; a write under way may be lost. The session hears nothing further."""
-
-
-class Session(Protocol):
-    """The service's side of one streaming call."""
-
-    def on_message(self, message: Incoming | None) -> None:
+    async def read(self) -> Incoming | None:
         """None means that the client has closed its side."""
 
-    def on_written(self) -> None: ...
-
-    def on_cancel(self) -> None:
-        """The client has left. The session must not use the call again."""
-
-    def on_shutdown(self) -> None:
-        """The server is stopping: write what is owed, then finish."""
+    async def write(self, message: Outgoing) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +93,9 @@ class Unary:
 
 @dataclass(frozen=True, slots=True)
 class Streaming:
-    open: Callable[[StreamCall], Session]
+    """A method whose handler ends the call by returning or raising. A client may cancel it."""
+
+    handle: Callable[[StreamCall], Coroutine[Any, Any, None]]
 
 
 Method: TypeAlias = Unary | Streaming
@@ -121,9 +105,6 @@ Router: TypeAlias = Callable[[bytes, Metadata], Method]
 
 class Transport(Protocol):
     """A listening gRPC server."""
-
-    sessions: set[Session]
-    """Those of the streams that are open."""
 
     @property
     def busy(self) -> bool:
@@ -170,6 +151,22 @@ def reportable(error: Exception) -> ServingError:
     # Its frames hold the message, and any cycle through them would wait for the collector.
     error.__traceback__ = error.__context__ = None
     return as_serving_error(error)
+
+
+async def until(
+    stopping: asyncio.Future[None],
+    handle: Callable[[StreamCall], Coroutine[Any, Any, None]],
+    call: StreamCall,
+) -> None:
+    """Runs `handle`, but cuts it short with an error when the server stops."""
+    task = asyncio.create_task(handle(call))
+    try:
+        await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        if not task.cancel():
+            task.result()
+    if not task.done():
+        raise shutting_down()
 
 
 def join_repeated(fields: Iterable[tuple[bytes, bytes]]) -> Metadata:

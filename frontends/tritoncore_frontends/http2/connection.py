@@ -173,7 +173,7 @@ class Connection(asyncio.BufferedProtocol):
         if kind == frames.RST_STREAM:
             self._check_was_opened(stream_id)
             if call := self.calls.get(stream_id):
-                call.cancel()
+                call.close()
         elif kind == frames.PING:
             self.lifetime.on_ping(flags, payload)
         elif kind == frames.SETTINGS and not flags & frames.ACK:
@@ -207,7 +207,7 @@ class Connection(asyncio.BufferedProtocol):
     def _cancel_calls(self) -> None:
         self._just_opened.clear()
         for call in list(self.calls.values()):
-            call.cancel()
+            call.close()
 
     def _read_on(self) -> None:
         if not self.transport.is_closing():

@@ -106,14 +106,10 @@ class Assembler:
     def take_waiting(self) -> Incoming | None:
         if not self._front:
             self._front, self._back = memoryview(self._back), bytearray()
-        front, self._front = self._front, _NOTHING
-        self._budget.release_bytes(len(front))
-        self.waiting -= len(front)
-        message, rest = self.take(front)
-        if rest:
-            self._budget.hold_bytes(len(rest))
-            self.waiting += len(rest)
-            self._front = rest
+        message, rest = self.take(self._front)
+        self._budget.release_bytes(used := len(self._front) - len(rest))
+        self.waiting -= used
+        self._front = rest or _NOTHING
         return message
 
     def clear(self) -> None:

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 
 from tritoncore_frontends.common.offload import Offload
-from tritoncore_frontends.http2.calls import Router, Session
+from tritoncore_frontends.http2.calls import Router
 from tritoncore_frontends.http2.messages import SMALL_BYTES, Budget, Memory, plain_memory
 from tritoncore_frontends.http2.parser import BUFFER_BYTES
 
@@ -26,7 +26,6 @@ class Port:
 
     def __post_init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self.sessions: set[Session] = set()
         self.max_size: int = self.options.grpc_max_message_size
         self.max_small_size = min(self.max_size, SMALL_BYTES)
         self.compression_level = ZLIB_LEVELS[self.options.grpc_infer_response_compression_level]

@@ -6,7 +6,7 @@ window, the connection's window or the socket is full, so it holds up no other s
 """
 
 import asyncio
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from struct import Struct
 from typing import Any
@@ -52,10 +52,8 @@ class SendingHalf:
     """Its window, less the initial one, which the client's settings may change at any time."""
     unsent = 0
     pieces: deque[memoryview] | None = None
-
-    def on_sent(self) -> None:
-        """The whole message has been framed."""
-        raise NotImplementedError
+    framed: asyncio.Future[None] | None = None
+    """Set when the last of the pieces has been."""
 
 
 class Sender:
@@ -68,8 +66,6 @@ class Sender:
         self.has_sent = False
         """Set by each call's headers and data. The rules for pings reset it."""
         self.paused = False
-        self.notices: deque[Callable[[], None]] = deque()
-        """Called in the next flush, once there is room. What they send shares its write."""
         self.on_idle: Callable[[], None] | None = None
         """Called after a flush that leaves no call open."""
         self._loop = asyncio.get_running_loop()
@@ -79,8 +75,7 @@ class Sender:
         self._has_views = False
         self._table = _TABLE_EMPTY
         # Those that wait for the connection rather than for their own window, oldest first.
-        self._queue: deque[SendingHalf] = deque()
-        self._queued: set[int] = set()
+        self._queue: OrderedDict[int, SendingHalf] = OrderedDict()
 
     def send(self, data: bytes) -> None:
         self._frames.append(data)
@@ -152,16 +147,15 @@ class Sender:
             block = _EMPTY_TABLE + block
         self.send(frame(HEADERS, flags, stream_id, block))
 
-    def send_message(
-        self, stream: SendingHalf, message: Outgoing, compressed: bool = False
-    ) -> None:
-        """The stream's `on_sent` follows, perhaps at once. Large pieces are not copied."""
+    async def send_message(self, stream: SendingHalf, message: Outgoing, compressed: bool) -> None:
+        """Returns once it has all been framed. Large pieces are not copied."""
         size = len(message) + 5
         if (
             type(message) is bytes
             and size <= DEFAULT_FRAME_BYTES
             and size <= self.window
             and size <= self.initial_window + stream.credit
+            and self._gathered < WRITE_BYTES
             and not self.paused
         ):
             self._frames += _pack_data(size << 8, 0, stream.id, compressed, size - 5), message
@@ -169,13 +163,14 @@ class Sender:
             stream.credit -= size
             self._gathered += size
             self.has_sent = True
-            stream.on_sent()
+            self.flush_soon()
             return
         prefix = PREFIX.pack(compressed, size - 5)
         pieces = [message] if isinstance(message, bytes) else message.pieces
         stream.pieces = deque(memoryview(each) for each in (prefix, *pieces))
-        stream.unsent = size
+        stream.unsent, stream.framed = size, self._loop.create_future()
         self.push(stream)
+        await stream.framed
 
     def push(self, stream: SendingHalf) -> None:
         """Frames as much of the stream's message as there is room for."""
@@ -184,9 +179,7 @@ class Sender:
             if own_window <= 0:
                 return
             if self.paused or self.window <= 0:
-                if stream.id not in self._queued:
-                    self._queued.add(stream.id)
-                    self._queue.append(stream)
+                self._queue[stream.id] = stream
                 return
             size = min(stream.unsent, own_window, self.window, self.max_frame)
             self._frames.append(HEADER.pack(size << 8 | DATA, 0, stream.id))
@@ -205,17 +198,14 @@ class Sender:
                 size -= len(piece)
             if self._gathered >= WRITE_BYTES:
                 self._write()
-            if not stream.unsent:
-                stream.pieces = None
-                stream.on_sent()
+            if not stream.unsent and stream.framed and not stream.framed.done():
+                stream.framed.set_result(None)
             self.flush_soon()
 
     def drop(self, stream: SendingHalf) -> None:
         """Forgets the rest of its message."""
         stream.unsent, stream.pieces = 0, None
-        if len(self._queue) > 2 * len(self.calls):
-            self._queue = deque(each for each in self._queue if each.unsent)
-            self._queued = {each.id for each in self._queue}
+        self._queue.pop(stream.id, None)
 
     def resume(self) -> None:
         self.paused, self._unread = False, 0
@@ -228,17 +218,9 @@ class Sender:
 
     def flush(self) -> None:
         self.due = True
-        try:
-            while self._queue and self.window > 0 and not self.paused:
-                stream = self._queue.popleft()
-                self._queued.discard(stream.id)
-                self.push(stream)
-            while self.notices and not self.paused:
-                self.notices.popleft()()
-                if self._gathered >= WRITE_BYTES:
-                    self._write()
-        finally:
-            self.due = False
+        while self._queue and self.window > 0 and not self.paused:
+            self.push(self._queue.popitem(last=False)[1])
+        self.due = False
         if self._frames:
             self._write()
         if self.on_idle and not self.calls:

@@ -5,13 +5,13 @@ stops reading stops the client. Defaults are class attributes, which a small cal
 """
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
 from tritoncore.errors import ServingError, invalid
 from tritoncore_frontends.common.compression import COMPRESSION_COST, FRAMINGS, Inflation, compress
-from tritoncore_frontends.common.offload import BLOCKING, start
+from tritoncore_frontends.common.offload import BLOCKING
 from tritoncore_frontends.http2 import frames
 from tritoncore_frontends.http2.calls import (
     Incoming,
@@ -19,7 +19,6 @@ from tritoncore_frontends.http2.calls import (
     Outgoing,
     Scattered,
     Status,
-    reportable,
     status_of,
 )
 from tritoncore_frontends.http2.frames import STREAM_WINDOW, Reason
@@ -38,20 +37,21 @@ _MESSAGES_PER_TURN = 256
 
 class Stream(SendingHalf):
     is_open = True
+    on_cancel: Callable[[], object] | None = None
     client_ended = 0
     deadline_ns = 0
     uncredited = 0
     """Bytes received for which the client's window has not been given back."""
-    _wanted = True
-    """Whether the handler waits for a message, and none is being decompressed."""
-    _will_read = False
-    """Whether `_read` is under way or due, and so will find what has been put by."""
+    _task: asyncio.Task[None] | None = None
+    """What reads or writes for the call, and ends with it."""
+    _arrival: asyncio.Future[Incoming | None] | None = None
+    """Pending while the handler waits for a message."""
     _assembler: Assembler | None = None
     _stall_timer: asyncio.TimerHandle | None = None
     _deadline_timer: asyncio.TimerHandle | None = None
     _length_left: int | None = None
     """Of a `content-length`."""
-    _held = _held_for_headers = 0
+    _held = _held_for_headers = _messages = 0
     _has_headers = False
     _encoding = b""
 
@@ -77,13 +77,7 @@ class Stream(SendingHalf):
             self._port.budget.hold_bytes(size)
             self._held_for_headers = size
         except ServingError as error:
-            self.abort(*status_of(error))
-
-    def _deliver(self, message: Incoming | None) -> None:
-        raise NotImplementedError
-
-    def _tell_of_cancellation(self) -> None:
-        raise NotImplementedError
+            self.fail(error)
 
     # Receiving.
 
@@ -100,39 +94,49 @@ class Stream(SendingHalf):
                 return
         if self.uncredited > STREAM_WINDOW:
             self.reset(Reason.FLOW_CONTROL_ERROR)
-        else:
-            self._read(data)
-
-    def _read(self, data: memoryview | None = None) -> None:
-        """Delivers the messages that are wanted: first those put by, then those in `data`."""
-        assembler = self._assembler = self._assembler or Assembler(
-            self._port.budget, self._port.memory, self._port.max_size
-        )
-        was_due, self._will_read = self._will_read, True
-        quota = 0 if was_due else _MESSAGES_PER_TURN
+            return
+        assembler, arrival = self._assembling(), self._arrival
         try:
-            while quota and self._wanted and (assembler.waiting or data):
-                quota -= 1
-                if assembler.waiting or not data:
-                    message = assembler.take_waiting()
-                else:
-                    message, data = assembler.take(data)
-                if message is not None:
-                    self._on_message(message, assembler.compressed)
-            self._will_read = was_due
-            if not self.is_open:
-                return
+            if arrival and not arrival.done():
+                message, data = assembler.take(data)
+                if message is not None or last:
+                    arrival.set_result(message)
+                self._invite_more(assembler)
             if data:
                 assembler.put_by(data)
-            if self._wanted and assembler.waiting:
-                self._read_soon()
-            elif self._wanted and self.client_ended:
-                if assembler.is_partway:
-                    raise invalid("the call ended in the middle of a message")
-                self._wanted = False
-                self._deliver(None)
-        except Exception as error:
-            self.abort(*status_of(reportable(error)))
+        except ServingError as error:
+            self.fail(error)
+
+    async def read(self) -> Incoming | None:
+        assembler, message = self._assembling(), None
+        self._messages += 1
+        if not self._messages % _MESSAGES_PER_TURN:
+            await asyncio.sleep(0)
+        try:
+            while message is None and assembler.waiting:
+                message = assembler.take_waiting()
+            self._invite_more(assembler)
+            if message is None and not self.client_ended:
+                self._arrival = self._port.loop.create_future()
+                message, self._arrival = await self._arrival, None
+            if self._stall_timer:
+                self._stall_timer.cancel()
+                self._stall_timer = None
+            if message is None and assembler.is_partway:
+                raise invalid("the call ended in the middle of a message")
+            if message is None or not assembler.compressed:
+                return message
+            return await self._inflate(message)
+        except ServingError as error:
+            self.fail(error)
+            raise
+
+    def _assembling(self) -> Assembler:
+        port = self._port
+        self._assembler = self._assembler or Assembler(port.budget, port.memory, port.max_size)
+        return self._assembler
+
+    def _invite_more(self, assembler: Assembler) -> None:
         if self.is_open and not self.client_ended:
             if (taken := self.uncredited - assembler.waiting) >= STREAM_WINDOW // 2:
                 self.uncredited -= taken
@@ -140,69 +144,45 @@ class Stream(SendingHalf):
             if assembler.is_partway and not self._stall_timer:
                 self._watch_upload()
 
-    def _read_soon(self) -> None:
-        if not self._will_read:
-            self._will_read = True
-            self._port.loop.call_soon(self._read_on)
-
-    def _read_on(self) -> None:
-        self._will_read = False
-        self._read()
-
-    def _on_message(self, message: Incoming, compressed: int) -> None:
-        self._wanted = False
-        if self._stall_timer:
-            self._stall_timer.cancel()
-            self._stall_timer = None
-        if not compressed:
-            self._deliver(message)
-        elif self.metadata.get(b"grpc-encoding") in FRAMINGS:
-            start(self._or_abort(self._inflate(message)))
-        else:
+    async def _inflate(self, message: Incoming) -> Incoming:
+        if self.metadata.get(b"grpc-encoding") not in FRAMINGS:
             raise invalid("the message is compressed, but the call names no grpc-encoding")
-
-    async def _inflate(self, message: Incoming) -> None:
         inflation, limit = Inflation(message, "the message"), self._port.max_size
         output = inflation.output
         # Few bytes from the client must not make much work for the loop.
         is_whole = inflation.step(min(16 * len(message) + 1, SMALL_BYTES))
-        while not is_whole and len(output) <= limit:
+        while self.is_open and not is_whole and len(output) <= limit:
             self._hold(len(message) + len(output))
             is_whole = await self._port.zlib_threads.run(
                 BLOCKING, inflation.step, _INFLATE_STEP_BYTES
             )
-            if not self.is_open:
-                return
         if len(output) > limit:
             raise too_large(f"at least {len(output)} decompressed", limit)
         self._hold(0)
-        self._deliver(memoryview(output).toreadonly())
+        return memoryview(output).toreadonly()
 
     def _watch_upload(self, filled_before: int = -1) -> None:
         filled, secs = self._assembler.filled if self._assembler else 0, self._port.read_timeout
         if filled == filled_before:
-            self.abort(Status.DEADLINE_EXCEEDED, f"no more of the message came for {secs:g} s")
+            self.end(Status.DEADLINE_EXCEEDED, f"no more of the message came for {secs:g} s")
         else:
             self._stall_timer = self._port.loop.call_later(secs, self._watch_upload, filled)
 
     # Sending.
 
-    def _send(self, message: Outgoing) -> None:
+    async def write(self, message: Outgoing) -> None:
         # Not before the first message, since headers stop a client from retrying the call.
         if not self._has_headers:
             self._has_headers = True
             self._sender.send_headers(self.id, self._encoding)
-        if self._encoding and len(message) >= _COMPRESS_FROM_BYTES:
-            start(self._or_abort(self._send_compressed(message)))
-        else:
-            self._sender.send_message(self, message)
-
-    async def _send_compressed(self, message: Outgoing) -> None:
-        pieces = [message] if isinstance(message, bytes) else message.pieces
-        cost, level = len(message) * COMPRESSION_COST, self._port.compression_level
-        pieces = await self._port.zlib_threads.run(cost, compress, pieces, self._encoding, level)
+        if compressed := bool(self._encoding and len(message) >= _COMPRESS_FROM_BYTES):
+            pieces = [message] if isinstance(message, bytes) else message.pieces
+            cost, level = len(message) * COMPRESSION_COST, self._port.compression_level
+            threads = self._port.zlib_threads
+            pieces = await threads.run(cost, compress, pieces, self._encoding, level)
+            message = Scattered(pieces, sum(map(len, pieces)))
         if self.is_open:
-            self._sender.send_message(self, Scattered(pieces, sum(map(len, pieces))), True)
+            await self._sender.send_message(self, message, compressed)
 
     # Ending.
 
@@ -215,29 +195,26 @@ class Stream(SendingHalf):
             self._sender.send_status(self.id, status, details, 0 if self._has_headers else 200)
             if not self.client_ended:
                 self._sender.send(frames.reset(self.id, Reason.NO_ERROR))
-        self._close()
+        self.close()
 
-    def abort(self, status: Status, details: str) -> None:
-        """Ends the call over its handler's head."""
-        self.end(status, details)
-        self._tell_of_cancellation()
+    def fail(self, error: ServingError) -> None:
+        self.end(*status_of(error))
 
     def expire(self) -> None:
-        self.abort(Status.DEADLINE_EXCEEDED, "Deadline Exceeded")
+        self.end(Status.DEADLINE_EXCEEDED, "Deadline Exceeded")
 
     def reset(self, reason: Reason) -> None:
         self._sender.send(frames.reset(self.id, reason))
-        self.cancel()
+        self.close()
 
-    def cancel(self) -> None:
-        """Ends the call without a word to the client."""
-        if self.is_open:
-            self._close()
-            self._tell_of_cancellation()
-
-    def _close(self) -> None:
-        self.is_open = self._wanted = False
+    def close(self) -> None:
+        """Ends the call without a word to the client, and tells a handler that is still at work."""
+        if not self.is_open:
+            return
+        self.is_open = False
         del self._sender.calls[self.id]
+        if self._task:
+            self._task.cancel()
         if self.metadata:
             self._drop_headers()
         if self._deadline_timer:
@@ -250,6 +227,9 @@ class Stream(SendingHalf):
             self._hold(0)
         if self.unsent:
             self._sender.drop(self)
+        if on_cancel := self.on_cancel:
+            self.on_cancel = None
+            on_cancel()
 
     def _drop_headers(self) -> None:
         self.metadata = {}
@@ -263,9 +243,3 @@ class Stream(SendingHalf):
         if total:
             budget.hold_bytes(total)
             self._held = total
-
-    async def _or_abort(self, work: Coroutine[Any, Any, None]) -> None:
-        try:
-            await work
-        except Exception as error:
-            self.abort(*status_of(reportable(error)))

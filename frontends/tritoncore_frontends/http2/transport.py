@@ -13,7 +13,6 @@ from tritoncore_frontends.http2.port import Port
 
 class DirectTransport:
     def __init__(self, port: Port, tls: ssl.SSLContext | None = None) -> None:
-        self.sessions = port.sessions
         self.connections: set[Connection] = set()
         self._port = port
         self._tls = tls

@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import logging
 import socket
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from time import monotonic_ns
@@ -15,14 +15,13 @@ import grpc
 from tritoncore.errors import ServingError
 from tritoncore_frontends.common.listening import address_text
 from tritoncore_frontends.http2.calls import (
+    Incoming,
     Metadata,
     Outgoing,
     Router,
-    Session,
     Streaming,
     Unary,
     join_repeated,
-    logger,
     reportable,
     status_of,
 )
@@ -33,7 +32,6 @@ _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 class AioTransport(grpc.GenericRpcHandler):
     def __init__(self, route: Router, options: argparse.Namespace) -> None:
-        self.sessions: set[Session] = set()
         self._route = route
         self._open: set[object] = set()
         self._credentials = _credentials(options)
@@ -79,17 +77,19 @@ class AioTransport(grpc.GenericRpcHandler):
         self, method: Unary, metadata: Metadata, message: bytes, context: _Context
     ) -> bytes:
         self._count(context)
-        call = _UnaryCall(metadata, context)
+        call = _Call(metadata, context)
         try:
             method.handle(call, message)
             outcome: bytes | ServingError = await call.outcome
         except asyncio.CancelledError:
             call.is_open = False
-            if call.on_cancel:
-                call.on_cancel()
+            on_cancel, call.on_cancel = call.on_cancel, None
+            if on_cancel:
+                on_cancel()
             raise
         except Exception as error:
             outcome = reportable(error)
+        call.on_cancel = None
         if isinstance(outcome, ServingError):
             await context.abort(*_status(outcome))
         return outcome
@@ -98,19 +98,12 @@ class AioTransport(grpc.GenericRpcHandler):
         self, method: Streaming, metadata: Metadata, _: object, context: _Context
     ) -> None:
         self._count(context)
-        call = _StreamCall(metadata, context)
-        session = call.session = method.open(call)
-        self.sessions.add(session)
         try:
-            error = await call.outcome
-        except asyncio.CancelledError:
-            if call.outcome.cancelled():
-                session.on_cancel()
-            raise
-        finally:
-            self.sessions.discard(session)
-        if error:
-            await context.abort(*_status(error))
+            await method.handle(_Call(metadata, context))
+        except Exception as error:
+            if context.done() or isinstance(error, grpc.aio.BaseError):
+                raise  # The call is closing, which grpcio knows.
+            await context.abort(*_status(reportable(error)))
 
     def _count(self, context: _Context) -> None:
         self._open.add(context)
@@ -141,53 +134,27 @@ async def _refuse(error: ServingError, _: object, context: _Context) -> None:
 
 
 class _Call:
+    is_open = True
+    on_cancel: Callable[[], object] | None = None
+
     def __init__(self, metadata: Metadata, context: _Context) -> None:
         self.metadata = metadata
         secs = context.time_remaining()
         self.deadline_ns = 0 if secs is None else monotonic_ns() + int(secs * 1e9)
         self.outcome: asyncio.Future[Any] = asyncio.Future()
         self._context = context
-        self._tasks: set[asyncio.Task[Any]] = set()
-
-    def finish(self, outcome: bytes | ServingError | None = None) -> None:
-        if not self.outcome.done():
-            self.outcome.set_result(outcome)
-
-
-class _UnaryCall(_Call):
-    is_open = True
-    on_cancel: Callable[[], object] | None = None
 
     def reply(self, message: Outgoing) -> None:
-        self.on_cancel = None
-        self.finish(bytes(message))
+        if not self.outcome.done():
+            self.outcome.set_result(bytes(message))
 
     def fail(self, error: ServingError) -> None:
-        self.on_cancel = None
-        self.finish(error)
+        if not self.outcome.done():
+            self.outcome.set_result(error)
 
+    async def read(self) -> Incoming | None:
+        message = await self._context.read()
+        return message if isinstance(message, bytes) else None
 
-class _StreamCall(_Call):
-    session: Session
-
-    def read(self) -> None:
-        self._start(self._context.read(), self._on_message)
-
-    def write(self, message: Outgoing) -> None:
-        self._start(self._context.write(bytes(message)), lambda _: self.session.on_written())
-
-    def _on_message(self, message: object) -> None:
-        self.session.on_message(message if isinstance(message, bytes) else None)
-
-    def _start(self, operation: Coroutine[Any, Any, Any], then: Callable[[Any], None]) -> None:
-        def on_done(task: asyncio.Task[Any]) -> None:
-            self._tasks.discard(task)
-            if task.cancelled() or (error := task.exception()):
-                # The call is closing, and grpcio is about to cancel its handler.
-                logger.debug("a gRPC stream's operation failed: %r", task.cancelled() or error)
-            elif not self.outcome.done():
-                then(task.result())
-
-        task = asyncio.create_task(operation)
-        self._tasks.add(task)
-        task.add_done_callback(on_done)
+    async def write(self, message: Outgoing) -> None:
+        await self._context.write(bytes(message))

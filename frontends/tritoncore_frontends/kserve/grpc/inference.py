@@ -1,6 +1,7 @@
 """ModelInfer, and the steps that ModelStreamInfer shares with it."""
 
 import argparse
+import asyncio
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -32,6 +33,7 @@ class Inference:
         self, server: ServerApi, options: argparse.Namespace, secret_headers: Collection[str]
     ) -> None:
         self.server = server
+        self.stopping: asyncio.Future[None] = asyncio.Future()
         self.offload = Offload(_THREADS)
         self.max_stream_requests: int = options.grpc_max_stream_requests
         self.window = server.settings.stream_window
@@ -58,6 +60,7 @@ class Inference:
         self, call: UnaryCall, delivery: Delivery | None, response: InferResponse
     ) -> None:
         try:
+            call.on_cancel = None
             if response.error:
                 call.fail(response.error)
             else:

@@ -42,6 +42,7 @@ async def listen(server: ServerApi, options: argparse.Namespace) -> AsyncIterato
     try:
         yield address_text(host, port)
     finally:
+        inference.stopping.set_result(None)
         await _close(transport)
         inference.offload.close()
 
@@ -63,8 +64,6 @@ def _transport(server: ServerApi, route: Router, options: argparse.Namespace) ->
 
 
 async def _close(transport: Transport) -> None:
-    for session in list(transport.sessions):
-        session.on_shutdown()
     loop = asyncio.get_running_loop()
     deadline = loop.time() + _FLUSH_SECS
     while transport.busy and loop.time() < deadline:

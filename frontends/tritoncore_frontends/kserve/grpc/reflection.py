@@ -3,8 +3,7 @@
 from google.protobuf.descriptor import FileDescriptor
 
 from tritoncore.config.schema import POOL
-from tritoncore.errors import ServingError, shutting_down
-from tritoncore_frontends.http2.calls import Incoming, Status, StreamCall
+from tritoncore_frontends.http2.calls import Status, StreamCall
 from tritoncore_frontends.kserve.grpc import health_pb2, inference_pb2
 from tritoncore_frontends.kserve.grpc import reflection_pb2 as pb
 from tritoncore_frontends.kserve.grpc.wire import parse
@@ -16,31 +15,9 @@ _SERVICES = [
 ]
 
 
-class Reflection:
-    """Answers one question at a time."""
-
-    def __init__(self, call: StreamCall) -> None:
-        self._call = call
-        call.read()
-
-    def on_message(self, message: Incoming | None) -> None:
-        try:
-            if message is None:
-                self._call.finish()
-            else:
-                question = parse(pb.ServerReflectionRequest, message)
-                self._call.write(_answer(question).SerializeToString())
-        except ServingError as error:
-            self._call.finish(error)
-
-    def on_written(self) -> None:
-        self._call.read()
-
-    def on_cancel(self) -> None:
-        pass
-
-    def on_shutdown(self) -> None:
-        self._call.finish(shutting_down())
+async def reflect(call: StreamCall) -> None:
+    while (message := await call.read()) is not None:
+        await call.write(_answer(parse(pb.ServerReflectionRequest, message)).SerializeToString())
 
 
 def _answer(request: pb.ServerReflectionRequest) -> pb.ServerReflectionResponse:

@@ -12,7 +12,7 @@ from tritoncore_frontends.http2.calls import Incoming, Metadata, Method, Streami
 from tritoncore_frontends.kserve.grpc import control, health, reflection
 from tritoncore_frontends.kserve.grpc import inference_pb2 as pb
 from tritoncore_frontends.kserve.grpc.inference import Inference
-from tritoncore_frontends.kserve.grpc.stream import InferStream
+from tritoncore_frontends.kserve.grpc.stream import stream_infer
 from tritoncore_frontends.kserve.grpc.wire import parse
 
 
@@ -20,16 +20,18 @@ class Service:
     def __init__(self, server: ServerApi, inference: Inference, access: Access) -> None:
         self._access = access
         self._tasks: set[asyncio.Task[None]] = set()
+        stopping = inference.stopping
         triton = "/inference.GRPCInferenceService/"
+        watch = partial(health.watch, server, stopping)
         methods: dict[str, tuple[str, Method]] = {
             f"{triton}ModelInfer": ("inference", Unary(inference.model_infer)),
-            f"{triton}ModelStreamInfer": ("inference", Streaming(partial(InferStream, inference))),
+            f"{triton}ModelStreamInfer": ("inference", Streaming(partial(stream_infer, inference))),
             "/grpc.health.v1.Health/Check": ("health", Unary(partial(health.check, server))),
-            "/grpc.health.v1.Health/Watch": ("health", Streaming(partial(health.Watch, server))),
+            "/grpc.health.v1.Health/Watch": ("health", Streaming(watch)),
         }
         for version in ("v1", "v1alpha"):
             path = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
-            methods[path] = "", Streaming(reflection.Reflection)
+            methods[path] = "", Streaming(partial(calls.until, stopping, reflection.reflect))
         for api, handlers in control.handlers(server).items():
             for name, handler in handlers.items():
                 methods[triton + name] = api, Unary(partial(self._start, name, handler))

@@ -14,11 +14,11 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
-from tritoncore.errors import Code, ServingError, shutting_down
+from tritoncore.errors import Code, ServingError
 from tritoncore.messages import Call, InferRequest, InferResponse
 from tritoncore_frontends.common.delivery import Delivery
 from tritoncore_frontends.common.offload import start
-from tritoncore_frontends.http2.calls import Incoming, Outgoing, StreamCall, reportable
+from tritoncore_frontends.http2.calls import Incoming, Outgoing, StreamCall, reportable, until
 from tritoncore_frontends.kserve.grpc.decoding import identify
 from tritoncore_frontends.kserve.grpc.encoding import encode_stream_error
 from tritoncore_frontends.kserve.grpc.inference import Inference
@@ -49,67 +49,75 @@ class _Answer:
     """Empty until it has been encoded."""
 
 
-class InferStream:
-    def __init__(self, inference: Inference, call: StreamCall) -> None:
+async def stream_infer(inference: Inference, call: StreamCall) -> None:
+    await _InferStream(inference).serve(call)
+
+
+class _InferStream:
+    def __init__(self, inference: Inference) -> None:
         self._inference = inference
-        self._call = call
-        self._loop = asyncio.get_running_loop()
-        self._errors_end_call = call.metadata.get(b"triton_grpc_error") == b"true"
         self._open: set[_Exchange] = set()
         self._order: deque[_Exchange] = deque()
         self._outbox: deque[_Answer] = deque()
         self._open_request_bytes = 0
         self._unwritten_bytes = 0
+        self._can_read, self._can_write = asyncio.Event(), asyncio.Event()
         self._stall_timer: asyncio.TimerHandle | None = None
-        self._reading = True
-        self._writing = False
-        self._no_more_requests = False
-        self._last_status: ServingError | None = None
-        self._ended = False
-        call.read()
+        self._stall: ServingError | None = None
 
-    def on_message(self, message: Incoming | None) -> None:
-        if message is None or self._no_more_requests:
-            self._no_more_requests = True
-            self._advance()
-        else:
-            start(self._submit(message))
-
-    def on_written(self) -> None:
-        answer = self._outbox.popleft()
-        self._unwritten_bytes -= len(answer.message)
-        self._write()
-        if answer.final:
-            self._close(answer.exchange)
-        elif answer.exchange.call:
-            answer.exchange.call.mark_read()
-        if not self._reading or self._no_more_requests:
-            self._advance()
-
-    def on_cancel(self) -> None:
-        self._ended = True
-        self._outbox.clear()
-        self._abandon_requests()
-
-    def on_shutdown(self) -> None:
-        if not self._no_more_requests:
-            self._no_more_requests, self._last_status = True, shutting_down()
-        self._advance()
-
-    async def _submit(self, wire: Incoming) -> None:
-        """The next message is read only after this one, however long it takes to decode."""
-        inference, exchange = self._inference, _Exchange()
-        self._open.add(exchange)
-        self._order.append(exchange)
+    async def serve(self, call: StreamCall) -> None:
+        """Writes the answers, while a task of its own reads the requests."""
+        errors_end_call, outbox = call.metadata.get(b"triton_grpc_error") == b"true", self._outbox
+        reader = self._reader = asyncio.create_task(
+            until(self._inference.stopping, self._read, call)
+        )
+        reader.add_done_callback(lambda _: self._can_write.set())
         try:
-            decoded = await inference.read(wire, self._call)
-            if exchange not in self._open:
+            while outbox or self._open or not reader.done():
+                if not (outbox and (answer := outbox[0]).message):
+                    self._can_write.clear()
+                    await self._can_write.wait()
+                    continue
+                if answer.error and errors_end_call:
+                    raise answer.error
+                await call.write(answer.message)
+                if self._stall:
+                    raise self._stall
+                self._unwritten_bytes -= len(outbox.popleft().message)
+                if answer.final:
+                    self._close(answer.exchange)
+                elif answer.exchange.call:
+                    answer.exchange.call.mark_read()
+                self._can_read.set()
+            await reader
+        finally:
+            self._abandon_requests()
+
+    async def _read(self, call: StreamCall) -> None:
+        while (wire := await call.read()) is not None:
+            await self._submit(wire, call)
+            del wire
+            while (
+                len(self._open) >= self._inference.max_stream_requests
+                or self._open_request_bytes >= _MAX_OPEN_REQUEST_BYTES
+                or self._unwritten_bytes > self._inference.window.nbytes
+            ):
+                self._can_read.clear()
+                await self._can_read.wait()
+
+    async def _submit(self, wire: Incoming, call: StreamCall) -> None:
+        inference, exchange = self._inference, _Exchange()
+        try:
+            decoded = await inference.read(wire, call)
+            if self._reader.cancelling():
                 return
+            self._add(exchange)
             request, exchange.delivery, exchange.wants_bare_flag = decoded
             exchange.call = inference.server.submit(
                 request, partial(self._on_response, exchange), window=inference.window
             )
         except Exception as error:
+            self._add(exchange)
             about = identify(wire)
             refusal = InferResponse(about.model_name, about.model_version, about.id, {})
             refusal.error = reportable(error)
@@ -122,8 +130,11 @@ class InferStream:
             exchange.decoupled = self._is_decoupled(request)
             if exchange.decoupled:
                 self._order.pop()
-        self._reading = False
-        self._advance()
+
+    def _add(self, exchange: _Exchange) -> None:
+        if exchange not in self._open:
+            self._open.add(exchange)
+            self._order.append(exchange)
 
     def _is_decoupled(self, about: InferRequest | InferResponse) -> bool | None:
         try:
@@ -145,7 +156,8 @@ class InferStream:
         )
         if is_bare_flag and exchange.decoupled and not exchange.wants_bare_flag:
             self._close(exchange)
-            self._advance()
+            self._can_read.set()
+            self._can_write.set()
             return
         answer = _Answer(exchange, response.final, response.error)
         if exchange.decoupled:
@@ -165,7 +177,7 @@ class InferStream:
         if answer.error:
             answer.message = encode_stream_error(response, answer.error)
         self._unwritten_bytes += len(answer.message)
-        self._write_soon()
+        self._can_write.set()
         if not (answer.exchange.decoupled or self._stall_timer):
             self._watch_for_stall()
 
@@ -173,39 +185,7 @@ class InferStream:
         while self._order and (answer := self._order[0].held):
             self._order.popleft().held = None
             self._outbox.append(answer)
-            self._write_soon()
-
-    def _write_soon(self) -> None:
-        """Responses come in bursts. Waiting for the rest lets them share a packet."""
-        if not self._writing:
-            self._writing = True
-            self._loop.call_soon(self._write)
-
-    def _write(self) -> None:
-        self._writing = bool(self._outbox and self._outbox[0].message)
-        if not self._writing:
-            return
-        answer = self._outbox[0]
-        if answer.error and self._errors_end_call:
-            self._finish(answer.error)
-        else:
-            self._call.write(answer.message)
-
-    def _advance(self) -> None:
-        """Reads on, or ends the call, if the time has come."""
-        if self._ended:
-            return
-        if self._no_more_requests:
-            if not self._open and not self._outbox:
-                self._finish(self._last_status)
-        elif (
-            not self._reading
-            and len(self._open) < self._inference.max_stream_requests
-            and self._open_request_bytes < _MAX_OPEN_REQUEST_BYTES
-            and self._unwritten_bytes <= self._inference.window.nbytes
-        ):
-            self._reading = True
-            self._call.read()
+            self._can_write.set()
 
     def _watch_for_stall(self, head: _Answer | None = None) -> None:
         """Ordinary models answer whether or not the client reads, so only time limits the pile."""
@@ -218,15 +198,13 @@ class InferStream:
         ):
             return
         if self._outbox[0] is not head or not head.message:
-            self._stall_timer = self._loop.call_later(
+            self._stall_timer = asyncio.get_running_loop().call_later(
                 timeout, self._watch_for_stall, self._outbox[0]
             )
             return
         # The status has to wait for the write that is under way.
-        self._outbox = deque([head])
         self._abandon_requests()
-        self._no_more_requests = True
-        self._last_status = ServingError(
+        self._stall = ServingError(
             f"the client read no response for {timeout:g} s (--stalled-reader-timeout-secs)",
             Code.CANCELLED,
         )
@@ -238,6 +216,9 @@ class InferStream:
         exchange.call = None
 
     def _abandon_requests(self) -> None:
+        if not (self._reader.cancel() or self._reader.cancelled()):
+            self._reader.exception()  # The call ends for another reason.
+        self._outbox.clear()
         if self._stall_timer:
             self._stall_timer.cancel()
         abandoned, self._open = self._open, set()
@@ -246,7 +227,3 @@ class InferStream:
             call, exchange.call, exchange.held = exchange.call, None, None
             if call:
                 call.cancel()
-
-    def _finish(self, error: ServingError | None) -> None:
-        self.on_cancel()
-        self._call.finish(error)
