@@ -56,6 +56,9 @@ def decode(wire: Incoming, limits: Limits) -> Decoded:
     if not (parameters := message.parameters):
         return request, delivery, False
     apply_parameters(request, values := plain_values(parameters))
+    if None in values.values():
+        name = next(name for name, value in values.items() if value is None)
+        raise invalid(f"parameter {name!r:.80} must be given a value")
     return request, delivery, values.get("triton_enable_empty_final_response", False)
 
 
