@@ -3,11 +3,14 @@
 import json
 import logging
 import os
+import re
 import shutil
 import socket
 import subprocess
+import threading
 from base64 import b64encode
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import boto3
 import pytest
@@ -113,8 +116,8 @@ def test_failed_download_keeps_the_old_copy_and_polling_tries_again(
         model_repository=[bucket.location], model_control_mode="poll", repository_poll_secs=0.05
     )
     listed = cloud.CloudStore.fingerprint
-    vanished = {"2/vanished": cloud._Stamp(5, None, 0)}
-    monkeypatch.setattr(cloud.CloudStore, "fingerprint", lambda *args: listed(*args) | vanished)
+    vanished = {"2/vanished": buckets.Stamp("team/models/m/2/vanished", 5, "", 0)}
+    monkeypatch.setattr(cloud.CloudStore, "fingerprint", lambda *args: vanished | listed(*args))
     bucket.put("m/2/amount", b"2")
     wait_until(lambda: "cannot download" in server.index("m")[0].get("reason", ""))
     assert (server.infer("m"), server.ready) == (1, True)
@@ -133,7 +136,7 @@ def test_object_that_changes_under_a_download_fails_it(bucket, tmp_path):
 
 
 def test_progress_is_logged(bucket, monkeypatch, caplog):
-    monkeypatch.setattr(cloud, "_PROGRESS_SECS", 0)
+    monkeypatch.setattr(cloud, "_PROGRESS_SECS", 0.001)
     bucket.put("m/1/weights", bytes(9_000_000))
     store = cloud.CloudStore(bucket.location)
     with caplog.at_level(logging.INFO), store.fetch("m", store.fingerprint("m")):
@@ -145,38 +148,94 @@ def test_missing_bucket_is_named(serve, s3_address):
         serve(model_repository=[f"s3://{s3_address}/no-such-bucket"])
 
 
-def test_credentials_from_an_aws_profile(bucket, monkeypatch, tmp_path):
-    bucket.put("m/1/file", b"x")
-    file = tmp_path / "credentials"
-    file.write_text("[team]\naws_access_key_id = team-key\naws_secret_access_key = dummy\n")
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+def test_doubled_slashes_and_folder_markers(bucket):
+    for key in ("m/1/file", "m//1//other", "/hidden/1/file"):
+        bucket.put(key, b"x")
+    bucket.put("m/1/cache/")
+    store = cloud.CloudStore(bucket.location)
+    assert store.names() == ["m"]
+    with store.fetch("m", store.fingerprint("m")) as folder:
+        assert sorted(files_of(folder)) == [("m/1/file", b"x"), ("m/1/other", b"x")]
+        assert (folder / "1/cache").is_dir()
+
+
+@pytest.fixture
+def stub():
+    """An S3 that keeps each request's headers, and gives `replies` before an empty listing."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.seen.append(self.headers)
+            status, code, headers = server.replies.pop(0) if server.replies else (200, "", {})
+            self.send_response(status)
+            for header in headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            error = f"<Error><Code>{code}</Code></Error>"
+            self.wfile.write((error if code else "<ListBucketResult/>").encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.replies = [], []
+        server.address = f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def signer(stub, location=None):
+    """The key and the region that a listing was last signed with."""
+    assert cloud.CloudStore(location or f"s3://{stub.address}/bucket").names() == []
+    return re.search(r"Credential=(.*?)/\d+/(.*?)/", stub.seen[-1]["Authorization"]).groups()
+
+
+def test_aws_files_and_variables_are_read_as_the_aws_tools_do(stub, monkeypatch, tmp_path):
+    (tmp_path / ".aws").mkdir()
+    keys = "aws_access_key_id = {}\naws_secret_access_key = dummy\n"
+    (tmp_path / ".aws/config").write_text("[default]\nregion = eu-west-3\n" + keys.format("config"))
+    (tmp_path / ".aws/credentials").write_text("[team]\n" + keys.format("team"))
+    monkeypatch.delenv("AWS_DEFAULT_REGION")
+    assert signer(stub) == ("dummy", "eu-west-3")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "")
+    assert signer(stub) == ("config", "eu-west-3")
+    monkeypatch.setenv("AWS_REGION", "eu-north-1")
+    assert signer(stub) == ("config", "eu-north-1")
     monkeypatch.setenv("AWS_PROFILE", "team")
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    assert buckets.connect(bucket.location).credential_provider()["access_key_id"] == "team-key"
+    assert signer(stub) == ("team", "eu-north-1")
+
+
+def test_a_host_in_the_path_beats_the_endpoint_variable(stub, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://{stub.address}")
+    assert signer(stub, "s3://bucket/a") == ("dummy", "us-east-1")
+    bucket.put("m/1/file", b"x")
     assert cloud.CloudStore(bucket.location).names() == ["m"]
 
 
+def test_a_public_bucket_is_asked_without_a_signature(stub, monkeypatch):
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    assert cloud.CloudStore(f"s3://{stub.address}/bucket").names() == []
+    assert "Authorization" not in stub.seen[0]
+
+
+def test_slow_down_is_retried_and_a_bucket_is_followed_to_its_region(stub, monkeypatch):
+    monkeypatch.setattr("botocore.endpoint.time.sleep", lambda seconds: None)
+    stub.replies += [(503, "SlowDown", {})] * 9
+    stub.replies += [(301, "PermanentRedirect", {"x-amz-bucket-region": "eu-west-2"})]
+    assert signer(stub) == ("dummy", "eu-west-2")
+
+
 @pytest.mark.parametrize(
-    ("location", "endpoint", "prefix", "key"),
-    [
-        ("s3://bucket", None, None, "general"),
-        ("s3://bucket/a//b/", None, "a/b", "general"),
-        ("s3://127.0.0.1:9/bucket/a", "http://127.0.0.1:9", "a", "general"),
-        ("s3://https://127.0.0.1:9/bucket/a", "https://127.0.0.1:9", "a", "special"),
-    ],
+    ("path", "prefix", "key"),
+    [("bucket", "", "general"), ("bucket/a//b/", "a/b/", "general"), ("own/a", "a/", "special")],
 )
-def test_s3_path_forms_and_the_credential_file(
-    monkeypatch, tmp_path, location, endpoint, prefix, key
-):
-    keys = {"": "general", "s3://https://127.0.0.1:9/bucket": "special"}
-    entries = {path: {"key_id": key, "secret_key": "dummy"} for path, key in keys.items()}
+def test_s3_paths_and_the_credential_file(stub, monkeypatch, tmp_path, path, prefix, key):
+    keys = {"": "general", f"s3://http://{stub.address}/own": "special"}
+    entries = {start: {"key_id": key, "secret_key": "dummy"} for start, key in keys.items()}
     (tmp_path / "keys.json").write_text(json.dumps({"s3": entries}))
     monkeypatch.setenv("TRITON_CLOUD_CREDENTIAL_PATH", str(tmp_path / "keys.json"))
-    client = buckets.connect(location)
-    config = client.config
-    assert (config["bucket"], config.get("endpoint"), client.prefix) == ("bucket", endpoint, prefix)
-    assert config["access_key_id"] == key
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "belongs-to-the-other-key")
+    location = f"s3://http://{stub.address}/{path}"
+    assert (buckets.connect(location)[1], signer(stub, location)[0]) == (prefix, key)
+    assert "X-Amz-Security-Token" not in stub.seen[0]
 
 
 @contextmanager

@@ -107,17 +107,9 @@ def _problem_lines(problem: Problem) -> list[str]:
 def _as_json(results: list[Checked], with_configs: bool) -> str:
     models = []
     for result in results:
-        problems = [
-            {key: getattr(problem, key) for key in ("severity", "line", "text", "message", "fix")}
-            | {"file": str(problem.file)}
-            for problem in result.problems
-        ]
-        model = {
-            "name": result.name,
-            "path": str(result.path),
-            "ok": result.ok,
-            "problems": problems,
-        }
+        model: dict[str, object] = {"name": result.name, "path": result.path, "ok": result.ok}
+        keys = "severity", "line", "text", "message", "fix", "file"
+        model["problems"] = [{key: getattr(each, key) for key in keys} for each in result.problems]
         if with_configs:
             model["config"] = None if result.config is None else config_to_dict(result.config)
             model["complete"] = result.is_complete
@@ -128,4 +120,4 @@ def _as_json(results: list[Checked], with_configs: bool) -> str:
         "warnings": _count(results, Severity.WARNING),
         "models": models,
     }
-    return json.dumps(report, indent=2)
+    return json.dumps(report, indent=2, default=str)

@@ -13,7 +13,6 @@ from tritoncore.backend.hooks import hookspec
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError, as_serving_error, invalid
 from tritoncore.plugins import Plugins
-from tritoncore.repository import checksum
 from tritoncore.repository.hooks import hooks_of
 
 _AGENTS = Plugins("tritoncore.repository_agents", "repository agent")
@@ -34,11 +33,8 @@ def run_agents(config: ModelConfig, folder: Path, stack: ExitStack) -> Path:
     """Enters the config's agents in order, each on the folder that the last one gave."""
     for agent in config.model_repository_agents.agents:
         what = _AGENTS.describe(agent.name)
-        plugin = _AGENTS.load(agent.name)
-        if plugin is None and agent.name == "checksum":
-            plugin = checksum
-        if plugin is None:
-            names = ", ".join(sorted({"checksum", *_AGENTS.names()}))
+        if (plugin := _AGENTS.load(agent.name)) is None:
+            names = ", ".join(_AGENTS.names())
             raise invalid(f"{what} is not installed; the installed agents are: {names}")
         hooks = hooks_of(plugin, AgentHooks, "tritoncore_repository_agent", what)
         try:

@@ -1,38 +1,135 @@
-"""Turns Triton's cloud paths and credential settings into obstore clients."""
+"""Triton's cloud paths and settings, on each vendor's own client.
+
+Whatever those settings leave open is the client's to find: keys, roles, regions and endpoints.
+"""
 
 import json
 import os
 import re
-from datetime import timedelta
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
-
-from obstore.store import AzureStore, GCSStore, S3Store
+from typing import Any, BinaryIO, NamedTuple
 
 from tritoncore.errors import invalid
-
-if TYPE_CHECKING:
-    from obstore.store import ClientConfig, RetryConfig
-
-Bucket: TypeAlias = S3Store | GCSStore | AzureStore
-
-_S3 = re.compile(
-    r"s3://(?:(?P<scheme>https?://)?(?P<host>[^/]+:\d+)/)?(?P<bucket>[^/:]+)(?:/(?P<prefix>.*))?"
-)
-_GCS = re.compile(r"gs://(?P<bucket>[^/]+)(?:/(?P<prefix>.*))?")
-_AZURE = re.compile(r"as://(?P<account>[^/]+)/(?P<container>[^/]+)(?:/(?P<prefix>.*))?")
-_RETRY: "RetryConfig" = {"max_retries": 3, "retry_timeout": timedelta(minutes=1)}
+from tritoncore.settings import BOOLEANS
 
 
-def connect(location: str) -> Bucket:
-    """A client whose root is the repository. No request is made yet."""
-    credentials = _from_credential_file(location)
-    if path := _S3.fullmatch(location):
-        return _s3(path, credentials or {})
-    if path := _GCS.fullmatch(location):
-        return _gcs(path, credentials or "")
-    if path := _AZURE.fullmatch(location):
-        return _azure(path, credentials or {})
+class Stamp(NamedTuple):
+    key: str
+    size: int
+    e_tag: str
+    modified: float
+
+
+class S3:
+    PATH = r"s3://(?:(?P<scheme>https?://)?(?P<host>[^/]+:\d+)/)?(?P<bucket>[^/:]+)"
+
+    def __init__(self, path: re.Match[str], given: Any) -> None:
+        import boto3
+        import botocore.config
+        import botocore.session
+
+        given = {key: value for key, value in (given or {}).items() if value}
+        session = botocore.session.Session(profile=given.get("profile"))
+        attempts = session.get_config_variable("max_attempts") or 10
+        self._client = boto3.Session(botocore_session=session).client(
+            "s3",
+            endpoint_url=path["host"] and (path["scheme"] or "http://") + path["host"],
+            # botocore alone among the AWS tools does not read this variable.
+            region_name=given.get("region") or os.environ.get("AWS_REGION") or None,
+            aws_access_key_id=given.get("key_id"),
+            aws_secret_access_key=given.get("secret_key"),
+            aws_session_token=given.get("session_token"),
+            config=botocore.config.Config(
+                signature_version=botocore.UNSIGNED if _is_on("AWS_SKIP_SIGNATURE") else None,
+                retries={"mode": "standard", "total_max_attempts": attempts},
+                max_pool_connections=64,
+            ),
+        )
+        self._name = path["bucket"]
+
+    def folders(self, prefix: str) -> Iterator[str]:
+        for page in self._pages(Prefix=prefix, Delimiter="/"):
+            yield from (each["Prefix"] for each in page.get("CommonPrefixes", ()))
+
+    def objects(self, prefix: str) -> Iterator[Stamp]:
+        for page in self._pages(Prefix=prefix):
+            for o in page.get("Contents", ()):
+                yield Stamp(o["Key"], o["Size"], o.get("ETag"), o["LastModified"].timestamp())
+
+    def download(self, key: str, file: BinaryIO) -> None:
+        self._client.download_fileobj(self._name, key, file)
+
+    def _pages(self, **query: str) -> Any:
+        return self._client.get_paginator("list_objects_v2").paginate(Bucket=self._name, **query)
+
+
+class Gcs:
+    PATH = r"gs://(?P<bucket>[^/]+)"
+
+    def __init__(self, path: re.Match[str], key_file: Any) -> None:
+        from google.auth import credentials, load_credentials_from_file
+        from google.cloud.storage import Client
+
+        keys = load_credentials_from_file(key_file)[0] if key_file else None
+        if (emulator := os.environ.get("STORAGE_EMULATOR_HOST")) and "://" not in emulator:
+            emulator = "http://" + emulator
+        if emulator or _is_on("GOOGLE_SKIP_SIGNATURE"):
+            keys = credentials.AnonymousCredentials()
+        client = Client(None, keys, client_options={"api_endpoint": emulator})
+        self._bucket = client.bucket(path["bucket"])
+
+    def folders(self, prefix: str) -> Iterator[str]:
+        for page in self._bucket.list_blobs(prefix=prefix, delimiter="/").pages:
+            yield from page.prefixes
+
+    def objects(self, prefix: str) -> Iterator[Stamp]:
+        for blob in self._bucket.list_blobs(prefix=prefix):
+            yield Stamp(blob.name, blob.size, blob.etag, blob.updated.timestamp())
+
+    def download(self, key: str, file: BinaryIO) -> None:
+        self._bucket.blob(key).download_to_file(file)
+
+
+class Azure:
+    PATH = r"as://(?P<account>[^/.]+)[^/]*/(?P<container>[^/]+)"
+
+    def __init__(self, path: re.Match[str], given: Any) -> None:
+        from azure.identity import DefaultAzureCredential, ManagedIdentityCredential
+        from azure.storage.blob import ContainerClient
+
+        def setting(key: str, variable: str) -> Any:
+            return (given.get(key) if given else os.environ.get(variable)) or None
+
+        account = setting("account_str", "AZURE_STORAGE_ACCOUNT") or path["account"]
+        kind = setting("auth_type", "AZURE_STORAGE_AUTH_TYPE") or "key"
+        client_id = setting("client_id", "AZURE_STORAGE_CLIENT_ID")
+        if kind == "key" and (key := setting("account_key", "AZURE_STORAGE_KEY")):
+            keys: Any = {"account_name": account, "account_key": key}
+        elif kind == "managed_identity" or client_id:
+            keys = ManagedIdentityCredential(client_id=client_id)
+        else:
+            keys = DefaultAzureCredential()
+        url = os.environ.get("AZURE_STORAGE_ENDPOINT") or f"https://{account}.blob.core.windows.net"
+        self._container = ContainerClient(url, path["container"], keys)
+
+    def folders(self, prefix: str) -> Iterator[str]:
+        return (each.name for each in self._container.walk_blobs(prefix) if each.name[-1] == "/")
+
+    def objects(self, prefix: str) -> Iterator[Stamp]:
+        for blob in self._container.list_blobs(prefix):
+            yield Stamp(blob.name, blob.size, blob.etag, blob.last_modified.timestamp())
+
+    def download(self, key: str, file: BinaryIO) -> None:
+        self._container.download_blob(key).readinto(file)
+
+
+def connect(location: str) -> tuple[S3 | Gcs | Azure, str]:
+    """A client for the bucket, and the prefix of the repository's keys."""
+    for vendor in (S3, Gcs, Azure):
+        if path := re.fullmatch(vendor.PATH + "(?P<prefix>/.*|)", location):
+            prefix = "".join(part + "/" for part in path["prefix"].split("/") if part)
+            return vendor(path, _from_credential_file(location)), prefix
     raise invalid(
         f"the model repository '{location}' must have one of the forms s3://BUCKET/PATH, "
         "s3://[https://]HOST:PORT/BUCKET/PATH, gs://BUCKET/PATH or as://ACCOUNT/CONTAINER/PATH"
@@ -51,71 +148,5 @@ def _from_credential_file(location: str) -> Any:
     return entries.get(max(filter(location.startswith, entries), key=len, default=""))
 
 
-def _s3(path: re.Match[str], given: dict[str, str]) -> S3Store:
-    """What is not given here, obstore takes from the AWS_* variables or the machine's role."""
-    endpoint = f"{path['scheme'] or 'http://'}{path['host']}" if path["host"] else None
-    options = _filled(
-        endpoint=endpoint,
-        region=given.get("region"),
-        access_key_id=given.get("key_id"),
-        secret_access_key=given.get("secret_key"),
-        session_token=given.get("session_token"),
-    )
-    profile = given.get("profile")
-    if not given.get("key_id") and (profile or _relies_on_aws_files()):
-        import botocore.session
-        from obstore.auth.boto3 import Boto3CredentialProvider
-
-        session = botocore.session.Session(profile=profile or None)
-        options["credential_provider"] = Boto3CredentialProvider(session)
-        options = _filled(region=session.get_config_variable("region")) | options
-    endpoint = endpoint or os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT")
-    return S3Store(path["bucket"], **_common(path, endpoint), **options)
-
-
-def _relies_on_aws_files() -> bool:
-    """Whether credentials are to come from what `aws configure` wrote."""
-    if os.environ.keys() & {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"}:
-        return False
-    file = os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-    return "AWS_PROFILE" in os.environ or Path(file).expanduser().is_file()
-
-
-def _gcs(path: re.Match[str], key_file: str) -> GCSStore:
-    emulator = os.environ.get("STORAGE_EMULATOR_HOST")
-    if emulator and "://" not in emulator:
-        emulator = "http://" + emulator
-    options = _filled(
-        application_credentials=key_file, base_url=emulator, skip_signature=bool(emulator)
-    )
-    return GCSStore(path["bucket"], **_common(path, emulator), **options)
-
-
-def _azure(path: re.Match[str], given: dict[str, str]) -> AzureStore:
-    def setting(key: str, variable: str) -> str | None:
-        return given.get(key) if given else os.environ.get(variable)
-
-    by_key = (setting("auth_type", "AZURE_STORAGE_AUTH_TYPE") or "key") == "key"
-    account = path["account"].removesuffix(".blob.core.windows.net")
-    options = _filled(
-        account_name=setting("account_str", "AZURE_STORAGE_ACCOUNT") or account,
-        account_key=setting("account_key", "AZURE_STORAGE_KEY") if by_key else None,
-        client_id=setting("client_id", "AZURE_STORAGE_CLIENT_ID"),
-    )
-    endpoint = os.environ.get("AZURE_STORAGE_ENDPOINT")
-    return AzureStore(path["container"], **_common(path, endpoint), **options)
-
-
-def _common(path: re.Match[str], endpoint: str | None) -> dict[str, Any]:
-    # The default allows 30 seconds for a whole file. Only a stall should end a download.
-    client: ClientConfig = {
-        "timeout": timedelta(days=1),
-        "read_timeout": timedelta(seconds=30),
-        "allow_http": (endpoint or "").startswith("http://"),
-    }
-    prefix = "/".join(filter(None, (path["prefix"] or "").split("/")))
-    return _filled(prefix=prefix, client_options=client, retry_config=_RETRY)
-
-
-def _filled(**options: object) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if value}
+def _is_on(variable: str) -> bool:
+    return BOOLEANS.get(os.environ.get(variable, "").lower(), False)
