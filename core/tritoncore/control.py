@@ -6,7 +6,7 @@ from typing import Any
 
 from tritoncore import logs
 from tritoncore.errors import shutting_down
-from tritoncore.metrics import Metrics
+from tritoncore.metrics import Metrics, reports
 from tritoncore.metrics.tracing import Tracer
 from tritoncore.repository import Repository
 from tritoncore.settings import Settings
@@ -50,9 +50,9 @@ class EngineControl:
 
     def statistics(self, name: str = "", version: str = "") -> list[dict[str, Any]]:
         if not name:
-            return self._metrics.statistics(self._repository.models())
+            return [reports.statistics(model.stats) for model in self._repository.models()]
         versions = self._versions(name, version)
-        return self._metrics.statistics(self._repository.find(name, each) for each in versions)
+        return [reports.statistics(self._repository.find(name, each).stats) for each in versions]
 
     async def index(self, ready_only: bool = False) -> list[dict[str, str]]:
         return await self._repository.index(ready_only)

@@ -9,7 +9,6 @@ from time import monotonic
 import numpy as np
 
 from tritoncore.backend.request import Request
-from tritoncore.backend.services import MetricFamily, MetricKind
 from tritoncore.control import EngineControl
 from tritoncore.devices.driver import reporting_fatal_errors
 from tritoncore.devices.gpus import inventory
@@ -41,6 +40,10 @@ class Engine:
         self.runtime.models = self.repository
         self.control = EngineControl(settings, self.repository, self.metrics, self.tracer)
         self.shared_memory = SharedMemory(settings.allow_client_shm)
+        self.is_model_ready = self.repository.is_ready
+        self.load_model, self.unload_model = self.control.load_model, self.control.unload_model
+        self.metric_family = self.metrics.family
+        self.report_fatal = self.runtime.report_fatal
         self._resources = ExitStack()
         self._resources.callback(self.runtime.alarms.close)
         self._resources.enter_context(reporting_fatal_errors(self.report_fatal))
@@ -69,9 +72,6 @@ class Engine:
         # Other requests may be waiting for the same load.
         await asyncio.shield(loading)
         return self.model(name, version)
-
-    def is_model_ready(self, name: str, version: str = "") -> bool:
-        return self.repository.is_ready(name, version)
 
     def submit(
         self,
@@ -149,20 +149,6 @@ class Engine:
 
     def release_bytes(self, count: int) -> None:
         self.runtime.held_bytes -= count
-
-    async def load_model(
-        self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
-    ) -> None:
-        await self.control.load_model(name, config, files)
-
-    async def unload_model(self, name: str, unload_dependents: bool = False) -> None:
-        await self.control.unload_model(name, unload_dependents)
-
-    def metric_family(self, name: str, description: str, kind: MetricKind) -> MetricFamily:
-        return self.metrics.family(name, description, kind)
-
-    def report_fatal(self, reason: str) -> None:
-        self.runtime.report_fatal(reason)
 
     async def start(self) -> None:
         logger.info("%s", (await asyncio.to_thread(inventory)).describe())

@@ -9,13 +9,12 @@ from tests.devices.standin import FAST, SLOW, Driver
 SCRIPT = """
 import json
 from tritoncore.devices.gpus import inventory
-from tritoncore.devices.readings import DeviceCollector
+from tritoncore.metrics.readings import DeviceReadings
 
 def read(collector):
-    samples = (sample for family in collector.collect() for sample in family.samples)
-    return {" ".join([s.name, *s.labels.values()]): s.value for s in samples}
+    return {" ".join([f.name, *labels.split('"')[1::2]]): v for f, labels, v in collector.read()}
 
-eager, lazy = DeviceCollector(True, False, 0), DeviceCollector(True, True, 1e9)
+eager, lazy = DeviceReadings(True, False, 0), DeviceReadings(True, True, 1e9)
 print(json.dumps([inventory().describe(), read(eager), read(eager), read(lazy) == read(lazy)]))
 """
 

@@ -4,7 +4,6 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from google.protobuf import text_format
@@ -13,6 +12,7 @@ from tests.metrics.records import new_metrics, record, samples, values
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
 from tritoncore.metrics import families
+from tritoncore.metrics.reports import statistics
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"
 FIRST_RESPONSE = "nv_inference_first_response_histogram_ms"
@@ -59,7 +59,7 @@ def test_each_gpu_has_its_series_and_statistics_add_them_up():
         stats.record_success(record(rows=2, gpu_uuid=uuid))
         stats.record_execution(2, 1, 2, 3, uuid)
     assert values(metrics, "nv_inference_count", "gpu_uuid") == {None: 0, "GPU-a": 2, "GPU-b": 4}
-    (entry,) = metrics.statistics([SimpleNamespace(stats=stats)])
+    entry = statistics(stats)
     assert (entry["inference_count"], entry["execution_count"]) == (6, 3)
     assert entry["inference_stats"]["compute_infer"] == {"count": 3, "ns": 9000}
     (batch,) = entry["batch_stats"]
@@ -74,7 +74,7 @@ def test_cache_hit_is_a_success_and_no_inference():
     stats.record_success(record(cache_hit=True))
     assert values(metrics, "nv_cache_num_hits_per_model", "model") == {"m": 1}
     assert values(metrics, "nv_cache_hit_duration_per_model") == [7]
-    (entry,) = metrics.statistics([SimpleNamespace(stats=stats)])
+    entry = statistics(stats)
     counts = {
         stage: each["count"] for stage, each in entry["inference_stats"].items() if each["ns"]
     }
@@ -117,7 +117,7 @@ def test_nothing_is_lost_or_counted_twice_while_other_threads_scrape_and_execute
         for each in kinds * 20_000:
             stats.record_success(each)
     assert scrapes.result() and runs.result()
-    [entry] = metrics.statistics([SimpleNamespace(stats=stats)])
+    entry = statistics(stats)
     assert entry["inference_stats"]["success"] == {"count": 60_000, "ns": 60_000 * 10_500}
     assert (entry["inference_count"], entry["execution_count"]) == (40_000, 30_000)
 

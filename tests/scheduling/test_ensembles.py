@@ -226,7 +226,7 @@ def test_compute_time_is_the_sum_of_the_steps_without_their_waits(rig):
     rig.start()
     rig.send("whole", 1).values()
     entries = rig.on_loop(
-        lambda engine: engine.metrics.statistics(map(engine.model, ("whole", "a", "b")))
+        lambda engine: [engine.control.statistics(name)[0] for name in ("whole", "a", "b")]
     )
     whole, a, b = (entry["inference_stats"]["compute_infer"]["ns"] for entry in entries)
     assert whole == a + b > 0

@@ -1,1 +1,1 @@
-"""The machine's CPUs and GPUs: what there is, which instance goes where, and how busy they are."""
+"""The machine's CPUs and GPUs: what there is, and which instance goes where."""

@@ -8,20 +8,22 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import get_args
 
+from tritoncore.backend.services import MetricKind
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore.metrics.exposition import Family, Histogram, Page, format_labels
 from tritoncore.metrics.families import RESERVED_NAMES
 
 _METRIC_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
-_KINDS = ("counter", "gauge", "histogram")
+_KINDS = get_args(MetricKind)
 _SERVER_PREFIXES = ("nv_cache_", "nv_cpu_", "nv_energy_", "nv_gpu_", "nv_pinned_", "tritoncore_")
 
 
 @dataclass(slots=True)
 class _Series:
-    histogram: Histogram[float] | None
+    histogram: Histogram | None
     value: float = 0.0
     handles: int = 0
 
@@ -30,7 +32,7 @@ class _Series:
 class _SharedFamily:
     family: Family
     series: dict[str, _Series] = field(default_factory=dict)
-    handles: int = 0
+    handles: set["FamilyHandle"] = field(default_factory=set)
 
 
 class CustomMetrics:
@@ -56,8 +58,8 @@ class CustomMetrics:
                 raise ServingError(
                     f"metric '{name}' already exists as a {shared.family.kind}", Code.ALREADY_EXISTS
                 )
-            shared.handles += 1
-        return FamilyHandle(self, shared)
+            shared.handles.add(handle := FamilyHandle(self, shared))
+        return handle
 
     def _check_unused(self, family: Family) -> None:
         """One clash of names would make Prometheus refuse the whole page."""
@@ -81,13 +83,11 @@ class CustomMetrics:
                     page.add(shared.family, labels, series.value)
 
 
+@dataclass(eq=False)
 class FamilyHandle:
-    def __init__(self, registry: CustomMetrics, shared: _SharedFamily) -> None:
-        self._registry = registry
-        self.shared = shared
-        self.lock = registry.lock
-        self.metrics: set[MetricHandle] = set()
-        self._closed = False
+    registry: CustomMetrics
+    shared: _SharedFamily
+    metrics: set["MetricHandle"] = field(default_factory=set)
 
     def metric(
         self, labels: Mapping[str, str], buckets: Sequence[float] | None = None
@@ -98,75 +98,72 @@ class FamilyHandle:
                 raise invalid(f"metric '{name}' cannot have a label named {label!r}")
             if not isinstance(text, str):
                 raise invalid(f"label '{label}' of metric '{name}' must be a string, not {text!r}")
-        if kind == "histogram" and buckets is None:
-            raise invalid(f"histogram '{name}' needs buckets")
-        if kind != "histogram" and buckets is not None:
-            raise invalid(f"{kind} '{name}' cannot have buckets")
+        if (kind == "histogram") != (buckets is not None):
+            raise invalid(
+                f"{kind} '{name}' {'needs' if buckets is None else 'cannot have'} buckets"
+            )
         fresh = _Series(None if buckets is None else Histogram(buckets))
         # To Prometheus an empty label is the same as none.
         key = format_labels({label: text for label, text in sorted(labels.items()) if text})
-        with self.lock:
-            if self._closed:
+        with self.registry.lock:
+            if self not in self.shared.handles:
                 raise invalid(f"the family of metric '{name}' has been closed")
             series = self.shared.series.setdefault(key, fresh)
             series.handles += 1
-            handle = MetricHandle(self, key, series)
-            self.metrics.add(handle)
+            self.metrics.add(handle := MetricHandle(self, key, series))
         return handle
 
     def close(self) -> None:
         """Also closes the metrics made through this handle."""
-        with self.lock:
-            if self._closed:
-                return
-            self._closed = True
+        with self.registry.lock:
             for metric in list(self.metrics):
                 metric.close()
-            self.shared.handles -= 1
-            if not self.shared.handles:
-                del self._registry.families[self.shared.family.name]
+            if self.shared.handles == {self}:
+                del self.registry.families[self.shared.family.name]
+            self.shared.handles.discard(self)
 
 
+@dataclass(eq=False)
 class MetricHandle:
-    def __init__(self, owner: FamilyHandle, labels: str, series: _Series) -> None:
-        self._owner = owner
-        self._family = owner.shared.family
-        self._labels = labels
-        self._series = series
+    _owner: FamilyHandle
+    _labels: str
+    _series: _Series
 
     def value(self) -> float:
         self._require("value", "counter", "gauge")
         return self._series.value
 
     def increment(self, amount: float) -> None:
-        self._require("increment", "counter", "gauge")
-        if self._family.kind == "counter" and not amount >= 0:
-            raise invalid(f"counter '{self._family.name}' can only go up, not by {amount}")
-        with self._owner.lock:
+        family = self._require("increment", "counter", "gauge")
+        if family.kind == "counter" and not amount >= 0:
+            raise invalid(f"counter '{family.name}' can only go up, not by {amount}")
+        with self._owner.registry.lock:
             self._series.value += float(amount)
 
     def set(self, value: float) -> None:
         self._require("set", "gauge")
-        with self._owner.lock:
+        with self._owner.registry.lock:
             self._series.value = float(value)
 
     def observe(self, value: float) -> None:
         self._require("observe", "histogram")
         assert self._series.histogram
-        with self._owner.lock:
+        with self._owner.registry.lock:
             self._series.histogram.observe(float(value))
 
     def close(self) -> None:
-        with self._owner.lock:
+        with self._owner.registry.lock:
             if self in self._owner.metrics:
                 self._owner.metrics.remove(self)
                 self._series.handles -= 1
                 if not self._series.handles:
                     del self._owner.shared.series[self._labels]
 
-    def _require(self, operation: str, *kinds: str) -> None:
-        name, kind = self._family.name, self._family.kind
+    def _require(self, operation: str, *kinds: str) -> Family:
+        family = self._owner.shared.family
         if self not in self._owner.metrics:
-            raise invalid(f"metric '{name}', or its family, has been closed")
-        if kind not in kinds:
-            raise ServingError(f"{kind} '{name}' does not support {operation}", Code.UNSUPPORTED)
+            raise invalid(f"metric '{family.name}', or its family, has been closed")
+        if family.kind not in kinds:
+            message = f"{family.kind} '{family.name}' does not support {operation}"
+            raise ServingError(message, Code.UNSUPPORTED)
+        return family

@@ -7,21 +7,17 @@ without it.
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Generic, TypeVar
+from typing import NamedTuple
 
 from tritoncore.errors import invalid
 
 _HELP_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n"})
 _LABEL_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 
-Number = TypeVar("Number", int, float)
 
-
-@dataclass(frozen=True, slots=True)
-class Family:
+class Family(NamedTuple):
     name: str
     kind: str
     description: str
@@ -31,10 +27,8 @@ class Family:
         return {self.name + suffix for suffix in ("", *suffixes.get(self.kind, ()))}
 
 
-class Histogram(Generic[Number]):
+class Histogram:
     """Observations are kept in a unit of the caller's choice, `scale` of which make one shown."""
-
-    __slots__ = ("bounds", "buckets", "counts", "scale", "total")
 
     def __init__(self, buckets: Sequence[float], scale: int = 1) -> None:
         self.buckets = tuple(bucket for bucket in buckets if bucket != math.inf)
@@ -44,21 +38,18 @@ class Histogram(Generic[Number]):
         # Whole bounds for whole observations: comparing an int with a float is slower.
         self.bounds = self.buckets if scale == 1 else [round(b * scale) for b in self.buckets]
         self.counts = [0] * (len(self.buckets) + 1)
-        self.total: Number = 0
+        self.total: float = 0
 
-    def observe(self, value: Number) -> None:
+    def observe(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.total += value
 
-    def observe_all(self, values: Iterable[Number]) -> Number:
-        """Returns their sum."""
-        ranked: list[Number] = sorted(values)
+    def observe_all(self, values: Iterable[int]) -> None:
+        ranked = sorted(values)
         edges = [0, *(bisect_right(ranked, bound) for bound in self.bounds), len(ranked)]
         for index, (below, up_to) in enumerate(pairwise(edges)):
             self.counts[index] += up_to - below
-        added: Number = sum(ranked)
-        self.total += added
-        return added
+        self.total += sum(ranked)
 
 
 def format_labels(labels: Mapping[str, str]) -> str:
@@ -69,7 +60,7 @@ def join_labels(*parts: str) -> str:
     return ",".join(filter(None, parts))
 
 
-def _format_number(value: float) -> str:
+def format_number(value: float) -> str:
     if isinstance(value, int):
         return str(value)
     if math.isfinite(value):
@@ -79,7 +70,7 @@ def _format_number(value: float) -> str:
 
 @lru_cache
 def _format_bounds(buckets: tuple[float, ...]) -> list[str]:
-    return [_format_number(bucket) for bucket in (*buckets, math.inf)]
+    return [format_number(bucket) for bucket in (*buckets, math.inf)]
 
 
 class Page:
@@ -98,9 +89,9 @@ class Page:
 
     def add(self, family: Family, labels: str, value: float, suffix: str = "") -> None:
         braces = f"{{{labels}}}" if labels else ""
-        self._lines_of(family).append(f"{family.name}{suffix}{braces} {_format_number(value)}\n")
+        self._lines_of(family).append(f"{family.name}{suffix}{braces} {format_number(value)}\n")
 
-    def add_histogram(self, family: Family, labels: str, histogram: Histogram[Number]) -> None:
+    def add_histogram(self, family: Family, labels: str, histogram: Histogram) -> None:
         # One copy, so that the buckets agree with each other while observations go on.
         counts = list(accumulate(histogram.counts.copy()))
         head = f"{family.name}_bucket{{{join_labels(labels, 'le=')}"
@@ -110,19 +101,6 @@ class Page:
         )
         self.add(family, labels, histogram.total / histogram.scale, "_sum")
         self.add(family, labels, counts[-1], "_count")
-
-    def add_summary(
-        self,
-        family: Family,
-        labels: str,
-        count: int,
-        total: float,
-        quantiles: Iterable[tuple[float, float]],
-    ) -> None:
-        for quantile, value in quantiles:
-            self.add(family, join_labels(labels, f'quantile="{_format_number(quantile)}"'), value)
-        self.add(family, labels, total, "_sum")
-        self.add(family, labels, count, "_count")
 
     def encode(self) -> bytes:
         # A folder's name need not be valid UTF-8, but the page must be.

@@ -78,4 +78,5 @@ QUEUE_SECONDS = _family(
 EXECUTION_SECONDS = _family(
     "tritoncore_execution_duration_seconds", "histogram", "Seconds that a batch took to execute"
 )
+DURATIONS = REQUEST_SECONDS, QUEUE_SECONDS, EXECUTION_SECONDS
 BATCH_SIZE = _family("tritoncore_batch_size", "histogram", "Rows in an executed batch")

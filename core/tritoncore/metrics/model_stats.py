@@ -8,8 +8,9 @@ reads from another thread, so it copies a container before walking it.
 import logging
 import re
 import threading
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from operator import add, itemgetter, sub
 from time import monotonic_ns, time
@@ -18,7 +19,7 @@ from typing import Literal, TypeAlias, TypeVar, get_args
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError, invalid
 from tritoncore.metrics import families
-from tritoncore.metrics.exposition import Histogram, format_labels
+from tritoncore.metrics.exposition import Family, Histogram, format_labels
 from tritoncore.metrics.record import RequestRecord
 
 FailureReason: TypeAlias = Literal["REJECTED", "CANCELED", "BACKEND", "OTHER"]
@@ -27,6 +28,7 @@ _Execution: TypeAlias = tuple[str, int, int, int, int]
 Note = TypeVar("Note")
 
 SUMMARY_SAMPLES = 4096
+_latest_samples = partial(deque[tuple[int, int]], maxlen=SUMMARY_SAMPLES)
 # Enough that the pause for adding them up stays out of the 99th percentile.
 _MOST_NOTES = 512
 _SUCCESS_FIELDS = 7
@@ -40,22 +42,12 @@ class DeviceTotals:
     """The successes on one GPU, or on none: Triton keeps a series for each."""
 
     def __init__(self) -> None:
-        self.successes = self.computed = self.rows = self.executions = 0
-        self.request_ns = self.queue_ns = self.input_ns = self.infer_ns = self.output_ns = 0
-        self.recent: dict[str, deque[tuple[int, int]]] = {
-            stage: deque(maxlen=SUMMARY_SAMPLES) for stage in families.STAGES
-        }
-        """For summaries, by stage: when each of the latest requests ended, and what it took."""
-
-    def stages(self) -> dict[str, tuple[int, int]]:
-        """Each stage's count and nanoseconds."""
-        return {
-            "success": (self.successes, self.request_ns),
-            "queue": (self.successes, self.queue_ns),
-            "compute_input": (self.computed, self.input_ns),
-            "compute_infer": (self.computed, self.infer_ns),
-            "compute_output": (self.computed, self.output_ns),
-        }
+        self.rows = self.executions = 0
+        self.counts: Counter[str] = Counter()
+        """This and the rest are by stage."""
+        self.ns: Counter[str] = Counter()
+        self.recent: defaultdict[str, deque[tuple[int, int]]] = defaultdict(_latest_samples)
+        """For summaries: when each of the latest requests ended, and what it took."""
 
 
 class ModelStats:
@@ -77,14 +69,13 @@ class ModelStats:
         """Each maps instance names to their idle time, and the part of it with work pending."""
         self.load_duration_secs: float | None = None
 
-        self.by_device = {"": DeviceTotals()}
+        self.by_device = defaultdict(DeviceTotals, {"": DeviceTotals()})
         self.by_batch_size: dict[int, tuple[int, ...]] = {}
         """The count, and the input, infer and output nanoseconds."""
         self.failures: dict[str, int] = dict.fromkeys(get_args(FailureReason), 0)
         self.failure_ns = 0
-        self.cache_lookups = {"cache_hit": (0, 0), "cache_miss": (0, 0)}
         self.last_inference = 0.0
-        self.histograms: dict[str, Histogram[int]] = {}
+        self.histograms: dict[Family, Histogram] = {}
         self._summaries = summaries
         self._successes: defaultdict[str | None, list[int]] = defaultdict(list)
         """By GPU, with cache hits under None: the fields of one success after another's."""
@@ -96,15 +87,11 @@ class ModelStats:
         """Takes a copy's tags and buckets. A histogram starts again only if its buckets change."""
         self.tally()
         histograms = _histograms(self.name, config)
-        for name, kept in self.histograms.items():
-            if kept.buckets == histograms[name].buckets:
-                histograms[name] = kept
-        self.histograms = histograms
-        self._request = histograms[families.REQUEST_SECONDS.name]
-        self._queue = histograms[families.QUEUE_SECONDS.name]
-        self._execution = histograms[families.EXECUTION_SECONDS.name]
-        self._batch_size = histograms[families.BATCH_SIZE.name]
-        self._first_response = histograms[families.FIRST_RESPONSE.name]
+        self.histograms = histograms | {
+            family: kept
+            for family, kept in self.histograms.items()
+            if kept.buckets == histograms[family].buckets
+        }
 
         labels = {"namespace": self.namespace} if self.namespace else {}
         labels |= {"model": self.name, "version": self.version}
@@ -133,14 +120,15 @@ class ModelStats:
         self.failure_ns += duration_ns
 
     def record_first_response(self, duration_ns: int) -> None:
-        self._first_response.observe(duration_ns)
+        self.histograms[families.FIRST_RESPONSE].observe(duration_ns)
 
     def record_cache(self, hit: bool, duration_ns: int) -> None:
         stage = "cache_hit" if hit else "cache_miss"
-        count, total_ns = self.cache_lookups[stage]
-        self.cache_lookups[stage] = count + 1, total_ns + duration_ns
+        totals = self.by_device[""]
+        totals.counts[stage] += 1
+        totals.ns[stage] += duration_ns
         if self._summaries:
-            self.by_device[""].recent[stage].append((monotonic_ns(), duration_ns))
+            totals.recent[stage].append((monotonic_ns(), duration_ns))
 
     def record_execution(
         self, rows: int, input_ns: int, infer_ns: int, output_ns: int, gpu_uuid: str = ""
@@ -155,30 +143,27 @@ class ModelStats:
         with self._tallying:
             for gpu_uuid, notes in self._successes.copy().items():
                 if taken := _take(notes):
-                    self._add_successes(self._totals(gpu_uuid or ""), gpu_uuid is None, taken)
+                    self._add_successes(self.by_device[gpu_uuid or ""], gpu_uuid is None, taken)
             kind = itemgetter(0, 1)
             for (gpu_uuid, rows), alike in groupby(sorted(_take(self._executions), key=kind), kind):
-                self._add_executions(self._totals(gpu_uuid), rows, list(alike))
+                self._add_executions(self.by_device[gpu_uuid], rows, list(alike))
 
     def _add_successes(self, totals: DeviceTotals, cache_hit: bool, notes: list[int]) -> None:
         columns = (notes[field::_SUCCESS_FIELDS] for field in range(_SUCCESS_FIELDS))
         rows, accepted, started, start, end, finished, ended = columns
         self.last_inference = max(self.last_inference, time() - (monotonic_ns() - ended[-1]) / 1e9)
-        totals.successes += len(rows)
-        totals.request_ns += self._request.observe_all(map(sub, ended, accepted))
-        totals.queue_ns += self._queue.observe_all(map(sub, started, accepted))
+        self.histograms[families.REQUEST_SECONDS].observe_all(map(sub, ended, accepted))
+        self.histograms[families.QUEUE_SECONDS].observe_all(map(sub, started, accepted))
         spans = {"success": (accepted, ended), "queue": (accepted, started)}
         if not cache_hit:
-            totals.computed += len(rows)
             totals.rows += sum(rows)
-            totals.input_ns += sum(start) - sum(started)
-            totals.infer_ns += sum(end) - sum(start)
-            totals.output_ns += sum(finished) - sum(end)
             spans["compute_input"] = started, start
             spans["compute_infer"] = start, end
             spans["compute_output"] = end, finished
-        if self._summaries:
-            for stage, (since, until) in spans.items():
+        for stage, (since, until) in spans.items():
+            totals.counts[stage] += len(rows)
+            totals.ns[stage] += sum(until) - sum(since)
+            if self._summaries:
                 totals.recent[stage].extend(zip(ended, map(sub, until, since), strict=True))
 
     def _add_executions(self, totals: DeviceTotals, rows: int, notes: list[_Execution]) -> None:
@@ -186,11 +171,8 @@ class ModelStats:
         totals.executions += len(notes)
         before = self.by_batch_size.get(rows, (0, 0, 0, 0))
         self.by_batch_size[rows] = tuple(map(add, before, (len(notes), *map(sum, stages))))
-        self._batch_size.observe_all(sizes)
-        self._execution.observe_all(map(sum, zip(*stages, strict=True)))
-
-    def _totals(self, gpu_uuid: str) -> DeviceTotals:
-        return self.by_device.get(gpu_uuid) or self.by_device.setdefault(gpu_uuid, DeviceTotals())
+        self.histograms[families.BATCH_SIZE].observe_all(sizes)
+        self.histograms[families.EXECUTION_SECONDS].observe_all(map(sum, zip(*stages, strict=True)))
 
 
 def _take(notes: list[Note]) -> list[Note]:
@@ -200,27 +182,24 @@ def _take(notes: list[Note]) -> list[Note]:
     return taken
 
 
-def _histograms(model_name: str, config: ModelConfig) -> dict[str, Histogram[int]]:
-    """Empty ones by family name, with the buckets that the config's `model_metrics` asks for."""
+def _histograms(model_name: str, config: ModelConfig) -> dict[Family, Histogram]:
+    """Empty ones, with the buckets that the config's `model_metrics` asks for."""
     largest = max(config.max_batch_size, 1)
     powers = [1 << power for power in range((largest - 1).bit_length() + 1)]
-    histograms: dict[str, Histogram[int]] = {
-        families.REQUEST_SECONDS.name: Histogram(_SECONDS_BUCKETS, 10**9),
-        families.QUEUE_SECONDS.name: Histogram(_SECONDS_BUCKETS, 10**9),
-        families.EXECUTION_SECONDS.name: Histogram(_SECONDS_BUCKETS, 10**9),
-        families.BATCH_SIZE.name: Histogram(powers),
-        families.FIRST_RESPONSE.name: Histogram((100, 500, 2000, 5000), 10**6),
-    }
+    histograms = {family: Histogram(_SECONDS_BUCKETS, 10**9) for family in families.DURATIONS}
+    histograms[families.BATCH_SIZE] = Histogram(powers)
+    histograms[families.FIRST_RESPONSE] = Histogram((100, 500, 2000, 5000), 10**6)
+    named = {family.name: family for family in histograms}
     for control in config.model_metrics.metric_control:
         name, buckets = control.metric_identifier.family, control.histogram_options.buckets
-        if name not in histograms:
+        if name not in named:
             logger.warning(
                 "model '%s': model_metrics for '%s' has no effect: the histograms are %s",
-                *(model_name, name, ", ".join(histograms)),
+                *(model_name, name, ", ".join(named)),
             )
         elif buckets:
             try:
-                histograms[name] = Histogram(buckets, histograms[name].scale)
+                histograms[named[name]] = Histogram(buckets, histograms[named[name]].scale)
             except ServingError as error:
                 raise invalid(f"model_metrics for '{name}': {error}") from None
     return histograms

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import logging
+from dataclasses import KW_ONLY, dataclass
 from time import monotonic_ns
 from typing import TYPE_CHECKING
 
@@ -24,23 +25,19 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class InstanceRunner:
     """Implements `InstanceHealth` for the instance that it runs."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        name: str,
-        group: ModelInstanceGroup,
-        *,
-        device_id: int | None = None,
-        gpu_uuid: str = "",
-        accepts_device_tensors: bool = False,
-    ) -> None:
-        self.name = name
-        self.group = group
-        self.device_id = device_id
-        self.gpu_uuid = gpu_uuid
+    _runtime: Runtime
+    name: str
+    group: ModelInstanceGroup
+    _: KW_ONLY
+    device_id: int | None = None
+    gpu_uuid: str = ""
+    accepts_device_tensors: bool = False
+
+    def __post_init__(self) -> None:
         self.concurrency = 1
         self.is_up = True
         self.is_dead = False
@@ -49,9 +46,7 @@ class InstanceRunner:
         self.claim: Claim | None = None
         self.dispatcher: Dispatcher | None = None
         self.executions: list[Execution] = []
-        self._runtime = runtime
-        self._accepts_device_tensors = accepts_device_tensors
-        self._thread = InstanceThread(name, self._begin, self._conclude)
+        self._thread = InstanceThread(self.name, self._begin, self._conclude)
         self._tasks: LoopTasks | None = None
         """Where `execute` runs instead, if it is a coroutine function."""
         self._watchdog: asyncio.TimerHandle | None = None
@@ -129,7 +124,7 @@ class InstanceRunner:
             now = monotonic_ns()
             self._idle_ns += now - self._idle_since_ns
             self._starved_ns += now - max(self._idle_since_ns, jobs[0].accepted_ns)
-        if not self._accepts_device_tensors:
+        if not self.accepts_device_tensors:
             for job in jobs:
                 if job.has_device_inputs():
                     job.inputs = {name: on_host(tensor) for name, tensor in job.inputs.items()}

@@ -1,7 +1,6 @@
 """A model's inputs and outputs: what a request must look like, and `reshape` both ways."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -11,7 +10,7 @@ from numpy import ndarray
 from tritoncore.config.schema import ModelConfig, ModelInput, ModelOutput
 from tritoncore.config.tensors import any_rank_names, translate
 from tritoncore.errors import ServingError, invalid
-from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, DeviceTensor, DType, Tensor, on_host
+from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, DeviceTensor, Tensor, on_host
 
 Shape = tuple[int, ...]
 _NUMERIC = frozenset(dtype for dtype in DATATYPES if not dtype.hasobject)
@@ -27,41 +26,24 @@ def _matches(shape: Shape, pattern: Shape) -> bool:
     )
 
 
-@dataclass(frozen=True, slots=True)
 class _Port:
     """One input or output. Its shapes start with -1 if it has a batch axis."""
 
-    name: str
-    dtype: DType
-    shape: Shape
-    """As clients see it."""
-    inner_shape: Shape | None
-    """As the model sees it, if it is reshaped."""
-    batched: bool
-    any_rank: bool
-    fixed_axes: Callable[[Shape], object]
-    """Picks from a shape of the right rank the sizes that the config fixes."""
-    fixed_sizes: object
-    numeric_dtype: DType | None
-
-    @classmethod
-    def of(cls, tensor: ModelInput | ModelOutput, config: ModelConfig) -> "_Port":
-        batched = config.max_batch_size > 0 and not tensor.is_shape_tensor
-        axis = (-1,) if batched else ()
-        shape, dtype = (*axis, *tensor.dims), CONFIG_DTYPES[tensor.data_type]
-        axes = [index for index, size in enumerate(shape) if size != -1]
-        fixed_axes = itemgetter(*axes) if axes else itemgetter(slice(0))
-        return cls(
-            name=tensor.name,
-            dtype=dtype,
-            shape=shape,
-            inner_shape=(*axis, *tensor.reshape.shape) if tensor.HasField("reshape") else None,
-            batched=batched,
-            any_rank=tensor.name in any_rank_names(config),
-            fixed_axes=fixed_axes,
-            fixed_sizes=fixed_axes(shape),
-            numeric_dtype=dtype if dtype in _NUMERIC else None,
-        )
+    def __init__(self, tensor: ModelInput | ModelOutput, config: ModelConfig) -> None:
+        self.name = tensor.name
+        self.dtype = CONFIG_DTYPES[tensor.data_type]
+        self.numeric_dtype = self.dtype if self.dtype in _NUMERIC else None
+        self.batched = config.max_batch_size > 0 and not tensor.is_shape_tensor
+        self.any_rank = tensor.name in any_rank_names(config)
+        axis = (-1,) if self.batched else ()
+        self.shape = (*axis, *tensor.dims)
+        """As clients see it."""
+        self.inner_shape = (*axis, *tensor.reshape.shape) if tensor.HasField("reshape") else None
+        """As the model sees it, if it is reshaped."""
+        axes = [index for index, size in enumerate(self.shape) if size != -1]
+        self.fixed_axes: itemgetter[Any] = itemgetter(*axes) if axes else itemgetter(slice(0))
+        """Picks from a shape of the right rank the sizes that the config fixes."""
+        self.fixed_sizes = self.fixed_axes(self.shape)
 
     def fits(self, shape: Shape) -> bool:
         return len(shape) >= self.batched if self.any_rank else _matches(shape, self.shape)
@@ -83,8 +65,8 @@ class Signature:
     def __init__(self, name: str, config: ModelConfig) -> None:
         self._model = name
         self._max_rows = config.max_batch_size
-        self._inputs = {each.name: _Port.of(each, config) for each in config.input}
-        self._outputs = {each.name: _Port.of(each, config) for each in config.output}
+        self._inputs = {each.name: _Port(each, config) for each in config.input}
+        self._outputs = {each.name: _Port(each, config) for each in config.output}
         self._required = frozenset(each.name for each in config.input if not each.optional)
         self._ragged = frozenset(each.name for each in config.input if each.allow_ragged_batch)
         self._reshaped_inputs = [p for p in self._inputs.values() if p.inner_shape is not None]

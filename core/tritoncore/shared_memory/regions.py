@@ -10,7 +10,7 @@ import stat
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import InitVar, dataclass
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tritoncore.errors import ServingError, invalid
 from tritoncore.tensors import DTYPES, Tensor, dtype_of, element_count, from_raw, on_host, to_raw
 
 
+@dataclass(eq=False)
 class SystemRegion:
     """On Linux it is read and written by system calls, not mapped.
 
@@ -26,23 +27,16 @@ class SystemRegion:
     would kill the server with SIGBUS. Other systems can only map one, and cannot shrink it.
     """
 
-    def __init__(self, name: str, key: str, offset: int, byte_size: int) -> None:
-        self.name = name
-        self.key = key
-        self.offset = offset
-        self.byte_size = byte_size
-        self._descriptor = _open_object(name, key)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._check_extent(byte_size)
-        self._mapping = None if sys.platform == "linux" else mmap.mmap(self._descriptor, 0)
+    name: str
+    key: str
+    offset: int
+    byte_size: int
 
-    def status(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "key": self.key,
-            "offset": self.offset,
-            "byte_size": self.byte_size,
-        }
+    def __post_init__(self) -> None:
+        self._descriptor = _open_object(self.name, self.key)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._check_extent(self.byte_size)
+        self._mapping = None if sys.platform == "linux" else mmap.mmap(self._descriptor, 0)
 
     def read(
         self, name: str, datatype: str, shape: Sequence[int], offset: int, size: int
@@ -88,25 +82,25 @@ class SystemRegion:
             )
 
 
+@dataclass(eq=False)
 class CudaRegion:
     """A client's GPU allocation, opened through its CUDA IPC handle. Opening it blocks."""
 
-    def __init__(self, name: str, handle: bytes, device_id: int, byte_size: int) -> None:
-        self.name = name
-        self.device_id = device_id
-        self.byte_size = byte_size
+    name: str
+    handle: InitVar[bytes]
+    device_id: int
+    byte_size: int
+
+    def __post_init__(self, handle: bytes) -> None:
         try:
-            self._memory = CudaTensor.open_ipc(handle, device_id)
+            self._memory = CudaTensor.open_ipc(handle, self.device_id)
         except ServingError as error:
-            raise invalid(f"cannot open CUDA shared memory region '{name}': {error}") from None
-        if byte_size > self._memory.nbytes:
+            raise invalid(f"cannot open CUDA shared memory region '{self.name}': {error}") from None
+        if self.byte_size > self._memory.nbytes:
             raise invalid(
-                f"CUDA shared memory region '{name}' declares {byte_size} bytes, "
+                f"CUDA shared memory region '{self.name}' declares {self.byte_size} bytes, "
                 f"but its allocation has {self._memory.nbytes}"
             )
-
-    def status(self) -> dict[str, Any]:
-        return {"name": self.name, "device_id": self.device_id, "byte_size": self.byte_size}
 
     def read(
         self, name: str, datatype: str, shape: Sequence[int], offset: int, size: int

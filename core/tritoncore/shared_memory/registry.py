@@ -5,7 +5,7 @@ A server has one `SharedMemory`, which is for its loop only.
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeAlias
 
 from tritoncore.errors import Code, ServingError, invalid
@@ -72,7 +72,7 @@ class SharedMemory:
         regions = self._select(kind, name)
         if name and not regions:
             raise ServingError(f"no {kind} shared memory region is named '{name}'", Code.NOT_FOUND)
-        return [region.status() for region in regions]
+        return [asdict(region) for region in regions]
 
     def span(self, name: str, region_name: str, offset: int, size: int) -> Span:
         """The place of the tensor `name`."""

@@ -14,22 +14,15 @@ from tritoncore.tensors import DATATYPES, Array, on_host
 _ELEMENTS_AT_ONCE = 2048
 
 
-class _ArrayFile:
-    """A JSON array that is complete after each addition, so that a crash loses nothing."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._empty = True
-
-    def extend(self, records: Iterator[dict[str, Any]]) -> None:
-        text = ",\n".join([json.dumps(record, separators=(",", ":")) for record in records])
-        # Someone may have collected the file, and taken it away, since the last trace.
-        fresh = self._empty or not self.path.exists() or not self.path.stat().st_size
-        with self.path.open("wb" if fresh else "r+b") as file:
-            if not fresh:
-                file.seek(-len("]\n"), os.SEEK_END)
-            file.write(f"{'[' if fresh else ','}{text}]\n".encode())
-        self._empty = False
+def _extend(path: Path, trace: Trace, fresh: bool) -> None:
+    """The JSON array is complete after each addition, so that a crash loses nothing."""
+    text = ",\n".join([json.dumps(record, separators=(",", ":")) for record in _records(trace)])
+    # Someone may have collected the file, and taken it away, since the last trace.
+    fresh = fresh or not path.exists() or not path.stat().st_size
+    with path.open("wb" if fresh else "r+b") as file:
+        if not fresh:
+            file.seek(-len("]\n"), os.SEEK_END)
+        file.write(f"{'[' if fresh else ','}{text}]\n".encode())
 
 
 class FileSink:
@@ -39,26 +32,25 @@ class FileSink:
         self._path = Path(path).absolute()
         if self._path.is_dir() or not os.access(self._path.parent, os.W_OK):
             raise invalid(f"the trace file '{path}' is not a file in a folder that can be written")
-        self._whole = _ArrayFile(self._path)
-        self._part: _ArrayFile | None = None
-        self._requests_in_part = 0
-        self._index = 0
+        self._part = self._path.with_name(f".{self._path.name}.part")
+        self._begun: set[Path] = set()
+        self._requests_in_part = self._index = 0
 
     def write(self, trace: Trace, last: bool) -> None:
         frequency = trace.sampling.log_frequency
-        if not frequency and trace.sampling.trace_count < 0:
-            self._whole.extend(_records(trace))
-            return
-        self._part = self._part or _ArrayFile(self._path.with_name(f".{self._path.name}.part"))
-        self._part.extend(_records(trace))
-        self._requests_in_part += not trace.parent_id
-        if last or 0 < frequency <= self._requests_in_part:
-            self.close()
+        path = self._part if frequency or trace.sampling.trace_count >= 0 else self._path
+        _extend(path, trace, fresh=path not in self._begun)
+        self._begun.add(path)
+        if path is self._part:
+            self._requests_in_part += not trace.parent_id
+            if last or 0 < frequency <= self._requests_in_part:
+                self.close()
 
     def close(self) -> None:
-        part, self._part, self._requests_in_part = self._part, None, 0
-        if part:
-            part.path.replace(f"{self._path}.{self._index}")
+        if self._part in self._begun:
+            self._begun.remove(self._part)
+            self._requests_in_part = 0
+            self._part.replace(f"{self._path}.{self._index}")
             self._index += 1
 
 

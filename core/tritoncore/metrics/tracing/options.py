@@ -6,12 +6,7 @@ from typing import Any
 
 from tritoncore.errors import invalid
 
-_LEVELS = {
-    "TIMESTAMPS": "TIMESTAMPS",
-    "TENSORS": "TENSORS",
-    "MIN": "TIMESTAMPS",
-    "MAX": "TIMESTAMPS",
-}
+_LEVELS = {"TENSORS": "TENSORS"} | dict.fromkeys(["TIMESTAMPS", "MIN", "MAX"], "TIMESTAMPS")
 _LOWEST = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
 _FLAG_SETTINGS = {
     "": ("level", "rate", "count", "mode"),
@@ -58,19 +53,17 @@ class TraceOptions:
 
 
 def parse_options(config: Mapping[str, Mapping[str, str]]) -> TraceOptions:
-    for mode, settings in config.items():
+    common, triton = config.get("", {}), config.get("triton", {})
+    chosen = common.get("mode", "").lower() or "triton"
+    for mode in (chosen, *config):
         if mode not in _FLAG_SETTINGS:
             raise invalid(f"--trace-config has no mode {mode!r}; use triton or opentelemetry")
-        for name in settings:
+        for name in config.get(mode, ()):
             if name.partition(".")[0] not in _FLAG_SETTINGS[mode]:
                 raise invalid(
                     f"--trace-config has no {mode or 'global'} setting {name!r}; "
                     f"it has {', '.join(_FLAG_SETTINGS[mode])}"
                 )
-    common, triton = config.get("", {}), config.get("triton", {})
-    mode = common.get("mode", "triton").lower()
-    if mode not in ("triton", "opentelemetry"):
-        raise invalid(f"--trace-config has no mode {mode!r}; use triton or opentelemetry")
     given = {
         "trace_level": common["level"].split(",") if "level" in common else None,
         "trace_rate": common.get("rate"),
@@ -80,9 +73,7 @@ def parse_options(config: Mapping[str, Mapping[str, str]]) -> TraceOptions:
     sampling = Sampling(
         **{name: parse_setting(name, value) for name, value in given.items() if value is not None}
     )
-    options = TraceOptions(mode, triton.get("file", ""), config.get("opentelemetry", {}), sampling)
-    options.check(sampling)
-    return options
+    return TraceOptions(chosen, triton.get("file", ""), config.get("opentelemetry", {}), sampling)
 
 
 def parse_setting(name: str, value: object) -> Any:

@@ -11,7 +11,7 @@ from tritoncore.messages import InferRequest
 from tritoncore.metrics.tracing.files import FileSink
 from tritoncore.metrics.tracing.options import Sampling, TraceOptions, parse_options, parse_setting
 from tritoncore.metrics.tracing.trace import Trace, new_context, parse_traceparent
-from tritoncore.metrics.tracing.writer import Sink, Writer
+from tritoncore.metrics.tracing.writer import Writer
 from tritoncore.settings import Settings
 
 
@@ -32,9 +32,9 @@ class Tracer:
 
     def __init__(self, settings: Settings) -> None:
         self._options = options = parse_options(settings.trace_config)
+        options.check(options.sampling)
         self._propagates = options.mode == "opentelemetry"
-        self._sink = _open_sink(options)
-        self._writer: Writer | None = None
+        self._writer = _open_writer(options)
         self._server = _Scope(options.sampling, remaining=options.sampling.trace_count)
         self._models: dict[str, _Scope] = {}
         self._ids = itertools.count(1)
@@ -109,9 +109,9 @@ class Tracer:
 
     def close(self) -> None:
         """Writes out what is left, waiting a few seconds at most."""
-        sink, self._sink, self.active = self._sink, None, False
-        if sink:
-            (self._writer or Writer(sink)).close()
+        writer, self._writer, self.active = self._writer, None, False
+        if writer:
+            writer.close()
 
     def _parse_changes(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         fixed = {"trace_file": self._options.file, "trace_mode": self._options.mode}
@@ -139,14 +139,13 @@ class Tracer:
         self._write(trace, last=not budget.remaining and not budget.open)
 
     def _write(self, trace: Trace, last: bool) -> None:
-        if self._sink:
-            self._writer = self._writer or Writer(self._sink)
+        if self._writer:
             self._writer.put(trace, last)
 
 
-def _open_sink(options: TraceOptions) -> Sink | None:
+def _open_writer(options: TraceOptions) -> Writer | None:
     if options.mode == "triton":
-        return FileSink(options.file) if options.file else None
+        return Writer(FileSink(options.file)) if options.file else None
     try:
         from tritoncore.metrics.tracing.otlp import OtlpSink
     except ImportError as error:
@@ -155,4 +154,4 @@ def _open_sink(options: TraceOptions) -> Sink | None:
             "pip install opentelemetry-sdk opentelemetry-exporter-otlp-proto-http",
             Code.UNSUPPORTED,
         ) from None
-    return OtlpSink(options.opentelemetry)
+    return Writer(OtlpSink(options.opentelemetry))

@@ -26,14 +26,12 @@ from tritoncore.scheduling.waiting import WaitingCall
 from tritoncore.tensors import Tensor
 
 
+@dataclass(eq=False, slots=True)
 class _Lease:
     """Starts with one holder, and calls back when the last has let go."""
 
-    __slots__ = ("_on_free", "holders")
-
-    def __init__(self, on_free: Callable[[], None]) -> None:
-        self.holders = 1
-        self._on_free = on_free
+    _on_free: Callable[[], None]
+    holders: int = 1
 
     def release(self) -> None:
         self.holders -= 1

@@ -5,17 +5,25 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import psutil
-from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
 from tritoncore.devices import nvml
 from tritoncore.devices.gpus import inventory
 from tritoncore.devices.memory import PINNED_LIMIT, pinned_bytes_in_use
+from tritoncore.metrics.exposition import Family, format_labels
 
 logger = logging.getLogger(__name__)
 
+Reading: TypeAlias = tuple[Family, str, float]
+"""With its formatted labels."""
+
+_CPU_BUSY = Family("nv_cpu_utilization", "gauge", "The CPUs' busy share since the last reading")
+_MEMORY_TOTAL = Family("nv_cpu_memory_total_bytes", "gauge", "The machine's memory")
+_MEMORY_USED = Family("nv_cpu_memory_used_bytes", "gauge", "The machine's memory that is in use")
+_PINNED_TOTAL = Family("nv_pinned_memory_pool_total_bytes", "gauge", "Page-locked memory allowed")
+_PINNED_USED = Family("nv_pinned_memory_pool_used_bytes", "gauge", "Page-locked memory in use")
 _ENERGY = "nv_energy_consumption"
 _GPU_READINGS: dict[str, tuple[str, Callable[[Any, Any], float]]] = {
     "nv_gpu_utilization": (
@@ -45,63 +53,43 @@ _GPU_READINGS: dict[str, tuple[str, Callable[[Any, Any], float]]] = {
 }
 
 
-class DeviceCollector:
-    """A prometheus_client collector. Any thread may call it; NVML can block, so not the loop's.
-
-    A reading is reused for `interval_ms`.
-    """
+class DeviceReadings:
+    """For any thread but the loop's, as NVML can block. A reading is reused for `interval_ms`."""
 
     def __init__(self, gpu: bool, cpu: bool, interval_ms: float) -> None:
-        self._gpu = gpu
-        self._cpu = cpu
+        self._sources = [self._read_gpus] * gpu + [self._read_cpus] * cpu
         self._interval = interval_ms / 1000
         self._lock = threading.Lock()
         self._read_at = -math.inf
-        self._families: list[Metric] = []
+        self._readings: list[Reading] = []
         self._cpu_times = _busy_and_total_time()
         self._first_energy: dict[str, float] = {}
         self._reported: set[tuple[str, str]] = set()
 
-    def describe(self) -> list[Metric]:
-        """Keeps a registry from calling `collect`, and so starting CUDA, to learn the names."""
-        return []
-
-    def collect(self) -> list[Metric]:
+    def read(self) -> list[Reading]:
         with self._lock:
-            if time.monotonic() - self._read_at >= self._interval:
-                self._families = [
-                    *(self._read_gpus() if self._gpu else ()),
-                    *(self._read_cpus() if self._cpu else ()),
-                    *_read_pinned_pool(),
-                ]
+            if self._sources and time.monotonic() - self._read_at >= self._interval:
+                self._readings = [reading for source in self._sources for reading in source()]
+                self._readings.append((_PINNED_TOTAL, "", PINNED_LIMIT))
+                self._readings.append((_PINNED_USED, "", pinned_bytes_in_use()))
                 self._read_at = time.monotonic()
-            return self._families
+            return self._readings
 
-    def _read_cpus(self) -> Iterator[Metric]:
+    def _read_cpus(self) -> Iterator[Reading]:
         before, self._cpu_times = self._cpu_times, _busy_and_total_time()
         busy, total = (now - then for now, then in zip(self._cpu_times, before, strict=True))
-        yield GaugeMetricFamily(
-            "nv_cpu_utilization",
-            "Busy share of the machine's CPUs since the last reading, from 0 to 1",
-            min(max(busy / total, 0), 1) if total > 0 else 0,
-        )
+        yield _CPU_BUSY, "", min(max(busy / total, 0), 1) if total > 0 else 0
         memory = psutil.virtual_memory()
-        yield GaugeMetricFamily(
-            "nv_cpu_memory_total_bytes", "The machine's memory, in bytes", memory.total
-        )
-        yield GaugeMetricFamily(
-            "nv_cpu_memory_used_bytes",
-            "The machine's memory that is in use, in bytes",
-            memory.total - memory.available,
-        )
+        yield _MEMORY_TOTAL, "", memory.total
+        yield _MEMORY_USED, "", memory.total - memory.available
 
-    def _read_gpus(self) -> Iterator[Metric]:
+    def _read_gpus(self) -> Iterator[Reading]:
         api = nvml.library()
         if api is None:
             return
         handles = {gpu.uuid: nvml.handle(gpu.uuid) for gpu in inventory().gpus}
         for name, (description, read) in _GPU_READINGS.items():
-            family = Metric(name, description, "counter" if name == _ENERGY else "gauge")
+            family = Family(name, "counter" if name == _ENERGY else "gauge", description)
             for uuid, handle in handles.items():
                 if handle is None:
                     continue
@@ -114,22 +102,7 @@ class DeviceCollector:
                     continue
                 if name == _ENERGY:
                     value -= self._first_energy.setdefault(uuid, value)
-                family.add_sample(name, {"gpu_uuid": uuid}, value)
-            if family.samples:
-                yield family
-
-
-def _read_pinned_pool() -> Iterator[Metric]:
-    yield GaugeMetricFamily(
-        "nv_pinned_memory_pool_total_bytes",
-        "The most page-locked memory that copies to and from GPUs may hold, in bytes",
-        PINNED_LIMIT,
-    )
-    yield GaugeMetricFamily(
-        "nv_pinned_memory_pool_used_bytes",
-        "Page-locked memory that tensors hold, in bytes",
-        pinned_bytes_in_use(),
-    )
+                yield family, format_labels({"gpu_uuid": uuid}), value
 
 
 def _busy_and_total_time() -> tuple[float, float]:
