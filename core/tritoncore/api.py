@@ -147,6 +147,12 @@ class ServerApi(Protocol):
         A decoupled model needs a `window`.
         """
 
+    def before_refusing(self, send_away: Callable[[float], Awaitable[None]]) -> None:
+        """A stopping server awaits `send_away(secs)` while it still serves, for about `secs`.
+
+        It is to tell clients to reconnect, since a balancer cannot move an open connection.
+        """
+
     def count_refusal(self, model_name: str, model_version: str = "") -> None:
         """Counts a request that failed before it could be submitted."""
 

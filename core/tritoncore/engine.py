@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from time import monotonic
 
@@ -50,6 +50,7 @@ class Engine:
         self._started = False
         self._stopping = False
         self._refusing = False
+        self._send_aways: list[Callable[[float], Awaitable[None]]] = []
 
     @property
     def live(self) -> bool:
@@ -125,6 +126,9 @@ class Engine:
             if not ended:
                 call.cancel()
 
+    def before_refusing(self, send_away: Callable[[float], Awaitable[None]]) -> None:
+        self._send_aways.append(send_away)
+
     def count_refusal(self, model_name: str, model_version: str = "") -> None:
         with suppress(ServingError):
             self.model(model_name, model_version).stats.record_failure("OTHER", 0)
@@ -163,7 +167,11 @@ class Engine:
         work_deadline = deadline - min(timeout / 4, 5)
         self._stopping = True
         if self._started:
-            await asyncio.sleep(min(self.settings.exit_delay_secs, work_deadline - monotonic()))
+            delay = min(self.settings.exit_delay_secs, work_deadline - monotonic())
+            # Until the balancer has noticed, a client that is sent away would only come back.
+            await asyncio.sleep(delay * 2 / 3)
+            leaving = [send_away(delay / 3) for send_away in self._send_aways]
+            await asyncio.gather(asyncio.sleep(delay / 3), *leaving)
         self._refusing = True
         self.control.accepts_loads = False
 
