@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -31,3 +32,15 @@ def test_kserve_runtime_stops_within_the_default_grace_period():
     settings = settings_from(*flags)
     assert (command, settings.model_repository) == ("serve", ["/mnt/models"])
     assert 0 < settings.exit_delay_secs < settings.exit_timeout_secs < 30
+
+
+@pytest.mark.parametrize("command", ["serve", "tritonserver", str(ROOT / "deploy/tritonserver")])
+def test_entry_point_takes_the_arguments_of_either_image(command, tmp_path):
+    # As KServe's stock runtime for Triton gives them.
+    flags = ["--model-store=/mnt/my models", "--grpc-port=9000", "--allow-grpc=true"]
+    (tmp_path / "tritoncore").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    (tmp_path / "tritoncore").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{ROOT / 'deploy'}"}
+    given = subprocess.check_output(["entrypoint", command, *flags], env=env, text=True)
+    assert given.splitlines() == ["serve", *flags]
+    assert settings_from(*flags).model_repository == ["/mnt/my models"]

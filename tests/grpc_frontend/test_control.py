@@ -8,6 +8,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from tests.grpc_frontend.served import outputs_of, refused, request, unwrap, wrap
 from tests.support.waiting import TIMEOUT, wait_until
+from tritoncore_frontends.kserve.grpc.health_pb2 import HealthCheckRequest
 
 
 def test_health(client):
@@ -101,3 +102,16 @@ def test_reflection_describes_the_whole_service(client):
     assert database.FindFileContainingSymbol(method.full_name).package == "inference"
     with pytest.raises(KeyError):
         database.FindFileContainingSymbol("no.Such")
+
+
+def test_health_service_knows_only_the_servers_services(client):
+    def about(name):
+        return HealthCheckRequest(service=name).SerializeToString()
+
+    check = client.channel.unary_unary("/grpc.health.v1.Health/Check")
+    assert check(about("inference.GRPCInferenceService"), TIMEOUT) == b"\x08\x01"
+    with refused("NOT_FOUND", "'absent'"):
+        check(about("absent"), TIMEOUT)
+    watch = client.channel.unary_stream("/grpc.health.v1.Health/Watch")(about("absent"), TIMEOUT)
+    assert next(watch) == b"\x08\x03"
+    watch.cancel()

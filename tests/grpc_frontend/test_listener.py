@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import grpc
 import numpy as np
@@ -14,11 +15,10 @@ import pytest
 
 from tests.grpc_frontend.served import Client, outputs_of, refused, request, unwrap, write_models
 from tests.grpc_frontend.toy import options_for
-from tests.support.waiting import TIMEOUT
+from tests.support.waiting import TIMEOUT, wait_until
 from tritoncore.errors import ServingError
+from tritoncore_frontends.common.listening import listening_sockets
 from tritoncore_frontends.common.tls import tls_context
-
-SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,10 @@ KEY = [("triton-grpc-protocol-key", "sesame")]
 def test_restricted_methods_need_the_key(guarded):
     with Client(guarded) as client:
         for metadata in ([], [("key", "sesame")], [("triton-grpc-protocol-key", "wrong")]):
-            with refused("PERMISSION_DENIED", "triton-grpc-protocol-key"):
+            with refused(
+                "PERMISSION_DENIED",
+                "This protocol is restricted, expecting header 'triton-grpc-protocol-key'",
+            ):
                 client.infer(request("echo"), metadata=metadata)
         with client.stream() as stream, refused("PERMISSION_DENIED"):
             stream.read()
@@ -118,13 +121,19 @@ def test_restricted_methods_need_the_key(guarded):
 
 
 def test_matching_headers_reach_the_model_but_keys_do_not(guarded):
-    metadata = [*KEY, ("x-tenant", "42"), ("x-other", "no"), ("tenant-bin", b"\xff")]
+    metadata = [
+        *KEY,
+        ("x-tenant", "42"),
+        ("x-tenant", "43"),
+        ("x-other", "no"),
+        ("tenant-bin", b"\xff"),
+    ]
     with Client(guarded) as client, client.stream(metadata) as stream:
         stream.send(request("puppet"))
         responses = stream.read().infer_response, client.infer(request("puppet"), metadata=metadata)
     for response in responses:
         texts = {k: v for k, v in unwrap(response.parameters).items() if isinstance(v, str)}
-        assert texts == {"x-tenant": "42"}
+        assert texts == {"x-tenant": "42, 43"}
 
 
 @pytest.mark.parametrize("compression", [None, grpc.Compression.Gzip])
@@ -214,33 +223,23 @@ def test_only_aio_imports_grpcio_and_queue_names_it(launch, tmp_path, name, on_g
     assert ("grpc" in imported) == on_grpcio
 
 
-def test_shutdown_answers_accepted_requests_and_waits_for_no_idle_client(launch_with):
-    server = launch_with()
-    with (
-        Client(server) as client,
-        client.stream() as idle,
-        client.stream() as busy,
-        socket.create_connection(("127.0.0.1", server.ports["grpc"])),
-    ):
-        watch = client.channel.unary_stream("/grpc.health.v1.Health/Watch")(b"", TIMEOUT)
-        assert next(watch) == SERVING
-        large = {"IN": np.arange(500_000, dtype=np.int32)}
-        unary = client.stub.ModelInfer.future(request("puppet", "u", large, gated=True), TIMEOUT)
-        busy.send(request("talker", "s", gated=True, count=20))
-        client.wait_for("puppet", "u.started")
-        client.wait_for("talker", "s.started")
+def test_ipv6(launch_with):
+    server = launch_with("--grpc-address=::1")
+    with Client(SimpleNamespace(grpc=f"[::1]:{server.ports['grpc']}")) as client:
+        assert client.call("ServerLive").live
 
-        server.process.terminate()
-        assert next(watch) == NOT_SERVING
-        with refused("UNAVAILABLE", "shutting down"):
-            client.infer(request("echo"))
-        client.open_gate("puppet", "u")
-        client.open_gate("talker", "s")
-        assert server.process.wait(10) == 0
 
-        assert unary.result().raw_output_contents == [large["IN"].tobytes()]
-        assert [outputs_of(busy.read().infer_response)["OUT"][0] for _ in range(20)] == [*range(20)]
-        for call in (busy.call, idle.call, watch):
-            with refused("UNAVAILABLE", "shutting down"):
-                next(call)
-    assert "Traceback" not in server.log()
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "[::]"])
+def test_wildcard_stands_for_both_families(monkeypatch, host):
+    create = MagicMock()
+    monkeypatch.setattr(socket, "create_server", create)
+    assert len(listening_sockets(host, 8001)) == 1
+    assert create.call_args.args[0][:2] == ("::", 8001)
+    assert create.call_args.kwargs["dualstack_ipv6"]
+
+
+def test_log_has_tritons_words_once_the_models_are_loaded(guarded):
+    wait_until(lambda: f"Started Metrics Service at {guarded.metrics}" in guarded.log())
+    after = guarded.log().split(" is ready")[-1]
+    assert f"Started GRPCInferenceService at {guarded.grpc}" in after
+    assert f"Started HTTPService at {guarded.http}" in after

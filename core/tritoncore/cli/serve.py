@@ -23,6 +23,12 @@ from tritoncore.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_TRITONS_NAMES = {
+    "grpc": "GRPCInferenceService",
+    "http": "HTTPService",
+    "metrics": "Metrics Service",
+}
+
 
 class Frontend(Protocol):
     """A module in the entry-point group `tritoncore.frontends`."""
@@ -129,6 +135,9 @@ async def _start(engine: Engine, addresses: Mapping[str, str]) -> None:
         _table([("Model", "Version", "Status"), *models]) if models else "No model is loaded.",
         _table([("Service", "Address"), *addresses.items()]),
     )
+    # Scripts wait for these words, which Triton logs once its models have loaded.
+    for name, address in addresses.items():
+        logger.info("Started %s at %s", _TRITONS_NAMES.get(name, name), address)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -106,14 +106,13 @@ Router: TypeAlias = Callable[[bytes, Metadata], Method]
 class Transport(Protocol):
     """A listening gRPC server."""
 
-    @property
-    def busy(self) -> bool:
-        """Whether any call is still open."""
-
     async def start(self, listeners: Sequence[socket.socket]) -> None: ...
 
-    async def stop(self, grace_secs: float) -> None:
-        """Asks clients to leave, and drops the connections that outstay the grace."""
+    async def send_away(self, secs: float) -> None:
+        """Asks clients to make their next calls on new connections, which it still accepts."""
+
+    async def stop(self, timeout: float) -> None:
+        """Closes the port, and waits for the replies that are on their way."""
 
 
 _STATUS_CODES = {

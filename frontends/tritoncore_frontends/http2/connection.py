@@ -75,6 +75,8 @@ class Connection(asyncio.BufferedProtocol):
         for call in self._just_opened:
             if call.metadata:
                 call.hold_headers()
+        if self._port.is_leaving and self.last_stream_id:
+            self.lifetime.say_goodbye()
         self._just_opened.clear()
         if parser.data_bytes >= CONNECTION_WINDOW // 2:
             sender.send(frames.window_update(0, parser.data_bytes))

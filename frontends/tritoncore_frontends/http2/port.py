@@ -23,6 +23,7 @@ class Port:
     read_timeout: float = 60.0
     """How long it may stall in its handshake, its preface, its headers or a message."""
     memory: Memory = plain_memory
+    is_leaving: bool = False
 
     def __post_init__(self) -> None:
         self.loop = asyncio.get_running_loop()

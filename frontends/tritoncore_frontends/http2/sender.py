@@ -6,8 +6,13 @@ window, the connection's window or the socket is full, so it holds up no other s
 """
 
 import asyncio
+import fcntl
+import math
+import sys
+import termios
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from struct import Struct
 from typing import Any
 from urllib.parse import quote
@@ -66,6 +71,7 @@ class Sender:
         self.has_sent = False
         """Set by each call's headers and data. The rules for pings reset it."""
         self.paused = False
+        self.last_large_write = -math.inf
         self.on_idle: Callable[[], None] | None = None
         """Called after a flush that leaves no call open."""
         self._loop = asyncio.get_running_loop()
@@ -207,6 +213,16 @@ class Sender:
         stream.unsent, stream.pieces = 0, None
         self._queue.pop(stream.id, None)
 
+    def undelivered_bytes(self) -> int:
+        """Wherever they wait, the kernel included."""
+        count = self._transport.get_write_buffer_size()
+        with suppress(OSError, ValueError, TypeError):  # The socket may be closing.
+            queued = fcntl.ioctl(
+                self._transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4)
+            )
+            count += int.from_bytes(queued, sys.byteorder)
+        return count + sum(each.unsent for each in self.calls.values())
+
     def resume(self) -> None:
         self.paused, self._unread = False, 0
         self.flush_soon()
@@ -232,6 +248,7 @@ class Sender:
         if self._transport.is_closing():
             return
         if has_views:
+            self.last_large_write = self._loop.time()
             self._transport.writelines(frames)
         else:
             self._transport.write(b"".join(frames))

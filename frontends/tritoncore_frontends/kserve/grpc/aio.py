@@ -5,6 +5,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic_ns
@@ -28,6 +29,7 @@ from tritoncore_frontends.http2.calls import (
 from tritoncore_frontends.kserve.grpc.flags import channel_options
 
 _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+_GOODBYE_SECS, _LAST_BYTES_SECS, _FOR_EVER_SECS = 0.2, 5.0, 1e6
 
 
 class AioTransport(grpc.GenericRpcHandler):
@@ -35,29 +37,44 @@ class AioTransport(grpc.GenericRpcHandler):
         self._route = route
         self._open: set[object] = set()
         self._credentials = _credentials(options)
-        self._server = grpc.aio.server(handlers=[self], options=channel_options(options))
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._open)
+        self._options = channel_options(options)
+        self._servers: list[grpc.aio.Server] = []
 
     async def start(self, listeners: Sequence[socket.socket]) -> None:
         """grpcio takes no socket, so it is given the addresses that these have proved."""
-        for listener in listeners:
-            address = address_text(*listener.getsockname()[:2])
-            listener.close()
-            try:
-                if self._credentials:
-                    self._server.add_secure_port(address, self._credentials)
-                else:
-                    self._server.add_insecure_port(address)
-            except RuntimeError:
-                raise OSError("grpcio could not open it") from None
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
-        await self._server.start()
+        self._addresses = [address_text(*each.getsockname()[:2]) for each in listeners]
+        for listener in listeners:
+            listener.close()
+        await self._listen()
 
-    async def stop(self, grace_secs: float) -> None:
-        await self._server.stop(grace_secs)
+    async def send_away(self, secs: float) -> None:
+        """grpcio says GOAWAY only when it stops, so a second server takes over the port."""
+        self._retiring = asyncio.create_task(self._servers[0].stop(_FOR_EVER_SECS))
+        await asyncio.sleep(0)
+        with suppress(OSError):
+            await self._listen()
+
+    async def stop(self, timeout: float) -> None:
+        # grpcio shows no progress, and calls a reply sent while it is still in the kernel.
+        grace = _LAST_BYTES_SECS if self._open else _GOODBYE_SECS
+        deadline = monotonic_ns() + timeout * 1e9
+        while self._open and monotonic_ns() < deadline:
+            await asyncio.sleep(0.005)
+        await asyncio.gather(*(server.stop(grace) for server in self._servers))
+
+    async def _listen(self) -> None:
+        server = grpc.aio.server(handlers=[self], options=self._options)
+        try:
+            for address in self._addresses:
+                if self._credentials:
+                    server.add_secure_port(address, self._credentials)
+                else:
+                    server.add_insecure_port(address)
+        except RuntimeError:
+            raise OSError("grpcio could not open it") from None
+        self._servers.append(server)
+        await server.start()
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
         metadata = join_repeated(

@@ -1,7 +1,6 @@
 """Opens the gRPC port on either transport, and closes it in good order."""
 
 import argparse
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -15,10 +14,6 @@ from tritoncore_frontends.http2.transport import DirectTransport
 from tritoncore_frontends.kserve.grpc.inference import Inference
 from tritoncore_frontends.kserve.grpc.service import Service
 from tritoncore_frontends.kserve.grpc.wire import leading_texts
-
-# By the time the port closes, every request has ended. These only bound the last writes.
-_FLUSH_SECS = 1.0
-_GOODBYE_SECS = 0.2
 
 
 @asynccontextmanager
@@ -39,11 +34,12 @@ async def listen(server: ServerApi, options: argparse.Namespace) -> AsyncIterato
             "change --grpc-port or --grpc-address",
             Code.UNAVAILABLE,
         ) from None
+    server.before_refusing(transport.send_away)
     try:
         yield address_text(host, port)
     finally:
         inference.stopping.set_result(None)
-        await _close(transport)
+        await transport.stop(server.settings.exit_timeout_secs)
         inference.offload.close()
 
 
@@ -61,11 +57,3 @@ def _transport(server: ServerApi, route: Router, options: argparse.Namespace) ->
 
     patience = server.settings.stalled_reader_timeout_secs
     return DirectTransport(Port(route, options, server, patience, memory=memory), tls)
-
-
-async def _close(transport: Transport) -> None:
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + _FLUSH_SECS
-    while transport.busy and loop.time() < deadline:
-        await asyncio.sleep(0.005)
-    await transport.stop(_GOODBYE_SECS)

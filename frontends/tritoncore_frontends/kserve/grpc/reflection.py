@@ -8,7 +8,7 @@ from tritoncore_frontends.kserve.grpc import health_pb2, inference_pb2
 from tritoncore_frontends.kserve.grpc import reflection_pb2 as pb
 from tritoncore_frontends.kserve.grpc.wire import parse
 
-_SERVICES = [
+SERVICES = [
     service
     for module in (inference_pb2, health_pb2, pb)
     for service in module.DESCRIPTOR.services_by_name.values()
@@ -26,7 +26,7 @@ def _answer(request: pb.ServerReflectionRequest) -> pb.ServerReflectionResponse:
     try:
         match request.WhichOneof("message_request"):
             case "list_services":
-                for service in _SERVICES:
+                for service in SERVICES:
                     response.list_services_response.service.add(name=service.full_name)
             case "file_by_filename":
                 files.extend(_with_imports(POOL.FindFileByName(request.file_by_filename)))
