@@ -5,8 +5,9 @@ Only the command installs a handler. A program that embeds the server keeps its 
 
 import json
 import logging
-import logging.handlers
 import re
+import sys
+import threading
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -15,6 +16,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tritoncore.errors import invalid
+from tritoncore.log_writer import LogWriter
 
 _MODEL_LOGGERS = "tritoncore.model."
 # What could end a line, drive a terminal, reverse the text or fail to encode.
@@ -35,20 +37,26 @@ class LogSettings:
 _settings = LogSettings()
 
 
-def start_logging(settings: LogSettings) -> None:
+def start_logging(settings: LogSettings) -> LogWriter:
     """Sends the server's records, and other libraries' warnings, to stderr or the log file."""
-    handler: logging.Handler = logging.StreamHandler()
-    if settings.log_file:
-        try:
-            # This one reopens the file after logrotate has moved it.
-            handler = logging.handlers.WatchedFileHandler(settings.log_file, encoding="utf-8")
-        except OSError as error:
-            raise invalid(f"cannot open --log-file {settings.log_file}: {error.strerror}") from None
+    try:
+        handler = LogWriter(settings.log_file)
+    except OSError as error:
+        raise invalid(f"cannot open --log-file {settings.log_file}: {error.strerror}") from None
     handler.setFormatter(_Formatter())
     handler.addFilter(_is_enabled)
     logging.getLogger().addHandler(handler)
     logging.captureWarnings(True)
+    # Python's own hooks write to stderr on the thread at fault, which may be the loop.
+    sys.unraisablehook = threading.excepthook = _log_stray_exception
     _apply(settings)
+    return handler
+
+
+def _log_stray_exception(report: Any) -> None:
+    if report.exc_type is not SystemExit:
+        details = report.exc_type, report.exc_value, report.exc_traceback
+        logging.getLogger("tritoncore").error("nothing caught this exception", exc_info=details)
 
 
 def get_log_settings() -> dict[str, Any]:

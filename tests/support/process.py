@@ -37,7 +37,7 @@ def is_healthy(address, check="ready"):
 class ServerProcess:
     """A context manager. `until` is the health check to wait for: "ready", "live" or None."""
 
-    def __init__(self, repository, *flags, until="ready", env=None, log_folder):
+    def __init__(self, repository, *flags, until="ready", env=None, log_folder, **popen):
         self.repository = repository
         self.ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
         self.http, self.grpc, self.metrics = (f"127.0.0.1:{port}" for port in self.ports.values())
@@ -50,13 +50,8 @@ class ServerProcess:
         paths = [str(PLUGINS), environment.get("PYTHONPATH", "")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*command, *flags],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment,
-            )
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self.process = subprocess.Popen([*command, *flags], env=environment, **streams | popen)
 
     def __enter__(self):
         try:

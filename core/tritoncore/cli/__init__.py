@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name = arguments.pop(0)
     if name == "serve":
         # Until the server is there to be stopped there is nothing to clean up.
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             signal.signal(number, lambda *_: os._exit(0))
     # Only the chosen command is imported, so that none pays for another's libraries.
     command = import_module(f"{__name__}.{name}")
@@ -30,6 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_arguments(parser)
     status: int = command.run(parser.parse_args(arguments))
     return status
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Under `nohup`, SIGHUP stays ignored."""
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
 
 
 def _explain(arguments: list[str]) -> int:

@@ -15,6 +15,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
+from tritoncore.cli import stop_signals
+
 # How long past its own deadline the engine has for failing the last requests and closing ports.
 _GRACE_SECS = 1.5
 _CLEAN_UP_SECS = 3
@@ -26,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 class Shutdown:
-    """Turns the first SIGTERM or SIGINT into `requested`, and sees that the process then ends.
+    """Turns the first signal to stop into `requested`, and sees that the process then ends.
 
     The handlers are Python's and not the loop's, and the deadline has a thread of its own, so both
     work while a backend blocks the loop.
@@ -41,7 +43,7 @@ class Shutdown:
         # Unlike a lock or a new thread, this queue is safe to use in a signal handler.
         self._deadlines: SimpleQueue[float] = SimpleQueue()
         threading.Thread(target=self._enforce, name="exit-deadline", daemon=True).start()
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             signal.signal(number, self._on_signal)
 
     def fail(self) -> None:
@@ -59,6 +61,8 @@ class Shutdown:
 
     def _on_signal(self, number: int, _: object) -> None:
         if self._signalled:
+            if number == signal.SIGHUP:
+                return  # A terminal that closes sends it twice, and systemd adds it to SIGTERM.
             os._exit(128 + number)
         self._signalled = True
         self._allow(self._timeout + _GRACE_SECS)
@@ -73,11 +77,8 @@ class Shutdown:
             while True:
                 left = min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
                 deadline = min(deadline, self._deadlines.get(timeout=left))
-        # The log may be the very thing that is stuck.
-        message = "exiting with work unfinished: the time for the shutdown has run out"
-        last_words = threading.Thread(target=logger.warning, args=[message], daemon=True)
-        last_words.start()
-        last_words.join(0.2)
+        logger.warning("exiting with work unfinished: the time for the shutdown has run out")
+        logging.shutdown()
         os._exit(self._status)
 
 

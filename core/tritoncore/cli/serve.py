@@ -19,6 +19,7 @@ from tritoncore.cli.options import core_settings, idle_flag_warnings, log_settin
 from tritoncore.engine import Engine
 from tritoncore.errors import ServingError, invalid
 from tritoncore.flags import no_effect_warnings
+from tritoncore.log_writer import LogWriter
 from tritoncore.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> NoReturn:
     try:
         settings = core_settings(options)
-        logs.start_logging(log_settings(options))
+        log = logs.start_logging(log_settings(options))
     except ServingError as error:
         _report(error)
         sys.exit(2)
@@ -70,7 +71,7 @@ def run(options: argparse.Namespace) -> NoReturn:
     loop = uvloop.new_event_loop()
     shutdown = process.Shutdown(loop, settings.exit_timeout_secs)
     try:
-        loop.run_until_complete(_serve(settings, options, shutdown))
+        loop.run_until_complete(_serve(settings, options, shutdown, log))
     except (ServingError, OSError) as error:
         shutdown.fail()
         _report(error)
@@ -84,13 +85,21 @@ def _report(error: Exception) -> None:
     """On stderr whatever the log settings are, since that is where a failed command is read."""
     if logs.get_log_settings()["log_file"]:
         logger.error("%s", error)
+    for handler in logging.getLogger().handlers:
+        handler.flush()
     print(f"tritoncore serve: {logs.as_text(str(error))}", file=sys.stderr, flush=True)
 
 
 async def _serve(
-    settings: Settings, options: argparse.Namespace, shutdown: process.Shutdown
+    settings: Settings, options: argparse.Namespace, shutdown: process.Shutdown, log: LogWriter
 ) -> None:
     engine = Engine(settings)
+    engine.metrics.watch_series(
+        "tritoncore_log_dropped_records_total",
+        "counter",
+        "Log records that were lost because the log could not take them",
+        lambda: [({}, log.dropped)],
+    )
     # The ports open first and close last: probes are answered during loading and draining.
     async with AsyncExitStack() as frontends:
         addresses = {}

@@ -2,18 +2,22 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
+from tritoncore.backend.services import MetricKind
 from tritoncore.config.schema import ModelConfig
 from tritoncore.metrics import reports
 from tritoncore.metrics.custom import CustomMetrics
-from tritoncore.metrics.exposition import Family, Page
+from tritoncore.metrics.exposition import Family, Page, format_labels
 from tritoncore.metrics.model_stats import ModelStats
 from tritoncore.metrics.options import parse_options
 from tritoncore.metrics.readings import DeviceReadings
 from tritoncore.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+Series = Iterable[tuple[Mapping[str, str], float]]
+"""The labels and the value of each."""
 
 
 class Metrics:
@@ -23,7 +27,7 @@ class Metrics:
         self._options = parse_options(settings.metrics_config)
         self._models: dict[tuple[str, str, str], ModelStats] = {}
         self._copies: dict[ModelStats, list[ModelConfig]] = {}
-        self._gauges: dict[Family, Callable[[], float]] = {}
+        self._watched: dict[Family, Callable[[], Series]] = {}
         self._custom = CustomMetrics()
         self.family = self._custom.family
         self._devices = DeviceReadings(
@@ -56,7 +60,12 @@ class Metrics:
 
     def watch(self, name: str, description: str, read: Callable[[], float]) -> None:
         """Adds a server-wide gauge. `read` is called on the thread that renders the page."""
-        self._gauges[Family(name, "gauge", description)] = read
+        self.watch_series(name, "gauge", description, lambda: [({}, read())])
+
+    def watch_series(
+        self, name: str, kind: MetricKind, description: str, read: Callable[[], Series]
+    ) -> None:
+        self._watched[Family(name, kind, description)] = read
 
     def render(self) -> bytes:
         page = Page()
@@ -64,8 +73,9 @@ class Metrics:
             reports.add_series(page, stats, self._options)
             # Offers the GIL, for which the loop would otherwise wait a whole switch interval.
             time.sleep(0)
-        for family, read in self._gauges.copy().items():
-            page.add(family, "", read())
+        for family, read in self._watched.copy().items():
+            for labels, value in read():
+                page.add(family, format_labels({k: v for k, v in labels.items() if v}), value)
         self._custom.add_series(page)
         try:
             for reading in self._devices.read():
