@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -25,7 +26,7 @@ def hang_a_request(server, pool):
     wait_until(lambda: "hanging" in server.log())
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_prints_its_table_and_stops_cleanly(launch, tmp_path, number):
     server = launch(repository(tmp_path, FINALISES), "--host-policy=gpu_0,numa-node=0")
     wait_until(lambda: "is ready" in server.log())
@@ -36,6 +37,43 @@ def test_prints_its_table_and_stops_cleanly(launch, tmp_path, number):
     assert server.process.wait(TIMEOUT) == 0
     assert "--host-policy has no effect" in server.log()
     assert "finalised" in server.log()
+    assert "Traceback" not in server.log()
+
+
+def test_hang_up_is_ignored_under_nohup(launch, tmp_path):
+    models = repository(tmp_path, "")
+    server = launch(models, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    server.process.send_signal(signal.SIGHUP)
+    assert server.request("POST", "/v2/models/echo/infer", json=BODY).ok
+    assert server.request("GET", "/v2/health/ready").ok
+
+
+def test_serves_and_stops_although_nobody_reads_the_log(launch, tmp_path):
+    script = """
+def execute(requests):
+    instance.model.logger.info("x" * 1_000_000)
+    for request in requests:
+        request.respond({"OUT": request.inputs["IN"]})
+"""
+    server = launch(repository(tmp_path, script), stderr=subprocess.PIPE)
+    with server.process.stderr:
+        for _ in range(12):
+            assert server.request("POST", "/v2/models/echo/infer", json=BODY).ok
+        assert server.metric("tritoncore_log_dropped_records_total") > 0
+        server.process.terminate()
+        assert server.process.wait(TIMEOUT) == 0
+
+
+def test_shutdown_answers_a_request_for_a_load_that_never_ends(launch, tmp_path):
+    flags = "--exit-timeout-secs=1", "--model-control-mode=explicit"
+    server = launch(repository(tmp_path, HANG), *flags)
+    with ThreadPoolExecutor() as pool:
+        load = pool.submit(server.request, "POST", "/v2/repository/models/echo/load")
+        wait_until(lambda: "hanging" in server.log())
+        server.process.terminate()
+        assert load.result().status_code == 503
+    assert "shutting down" in load.result().json()["error"]
+    assert server.process.wait(TIMEOUT) == 0
     assert "Traceback" not in server.log()
 
 

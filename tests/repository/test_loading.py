@@ -102,9 +102,63 @@ def test_failed_instance_rolls_back_in_reverse(serve, models):
     with pytest.raises(ServingError, match="ZeroDivisionError"):
         server.load("m")
     assert server.backend.events[-2:] == ["close g_0", "unload m+1"]
+
+
+def test_later_model_counts_for_readiness_only_once_it_has_served(serve, models):
+    adder(models, "m", "nonsense", parameter("tritoncore.unload_before_reload", "true"))
+    server = serve()
+    with pytest.raises(ServingError, match="nonsense"):
+        server.load("m")
+    assert server.ready
+    assert b'tritoncore_model_load_failed{model="m"} 1' in server.engine.metrics.render()
+    (models / "m/1/amount").write_text("1")
+    server.load("m")
+    assert b"tritoncore_model_load_failed{" not in server.engine.metrics.render()
+    (models / "m/1/amount").write_text("nonsense")
+    with pytest.raises(ServingError, match="nonsense"):
+        server.load("m")
     assert not server.ready
     server.unload("m")
     assert server.ready
+
+
+def test_refusals_start_with_tritons_words(serve, models):
+    def refusal(call, *arguments):
+        with pytest.raises(ServingError) as raised:
+            call(*arguments)
+        return raised.value.message
+
+    adder(models, "model", 1)
+    adder(models, "garbled", 1, "{")
+    server = serve(load_model=["model"])
+    unknown, unread = "Request for unknown model: ", "failed to poll from model repository: "
+    assert refusal(server.infer, "no").startswith(unknown + "'no' is not found")
+    assert refusal(server.infer, "model", "3").startswith(
+        unknown + "'model' version 3 is not found"
+    )
+    server.unload("model")
+    assert refusal(server.infer, "model").startswith(unknown + "'model' has no available versions")
+    assert refusal(server.infer, "model", "1").startswith(unknown + "'model' version 1 is not at")
+    assert refusal(server.load, "garbled").startswith("failed to load 'garbled', " + unread)
+    assert refusal(server.infer, "garbled").startswith(unknown + "'garbled' has no available")
+    assert refusal(server.load, "Model") == (
+        f"failed to load 'Model', {unread}no model repository has a folder named 'Model'; "
+        "did you mean 'model'?"
+    )
+    for mode in ("none", "poll"):
+        server = serve(model_control_mode=mode, exit_on_error=False)
+        for action in (server.load, server.unload):
+            assert refusal(action, "model").startswith(
+                "explicit model load / unload is not allowed if polling is enabled"
+            )
+
+
+@pytest.mark.parametrize("name", ["__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", ".snapshot"])
+def test_folders_that_tools_leave_are_not_models(serve, models, name):
+    adder(models, "m", 1)
+    (models / name / "m/1").mkdir(parents=True)
+    server = serve(model_control_mode="none")
+    assert (server.infer("m"), server.index(name)) == (1, [])
 
 
 def test_plugin_that_exits_fails_only_its_load(serve, models):

@@ -90,12 +90,17 @@ def raise_errors(problems: list[Problem]) -> list[Problem]:
     return problems
 
 
+def closest(wrong: str, valid: Iterable[str]) -> str | None:
+    by_lower_case = {name.lower(): name for name in valid}
+    close = get_close_matches(wrong.lower()[:200], by_lower_case, n=1, cutoff=0.7)
+    return by_lower_case[close[0]] if close else None
+
+
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """A fix for an unknown name: the closest valid one, or else the list."""
     names = list(valid)
-    by_lower_case = {name.lower(): name for name in names}
-    if close := get_close_matches(wrong.lower()[:200], by_lower_case, n=1, cutoff=0.7):
-        return f"did you mean '{by_lower_case[close[0]]}'?"
+    if close := closest(wrong, names):
+        return f"did you mean '{close}'?"
     if not names:
         return "remove it"
     more = ", ..." if len(names) > _MOST_NAMES_LISTED else ""

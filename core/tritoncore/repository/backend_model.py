@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Coroutine, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
@@ -9,19 +10,25 @@ from dataclasses import replace
 from typing import Any, TypeAlias, cast
 
 from tritoncore.backend import Instance, InstanceContext, Services
+from tritoncore.backend.loading import Loading
 from tritoncore.backend.placement import Placement, place
 from tritoncore.config import apply_defaults
 from tritoncore.config.schema import ModelInstanceGroup
+from tritoncore.devices.heap import release_free_memory
 from tritoncore.errors import ServingError, as_serving_error
 from tritoncore.repository import folders, warmup
 from tritoncore.repository.backends import Backends
 from tritoncore.repository.initial_state import read_initial_state
+from tritoncore.repository.progress import Progress
 from tritoncore.repository.revision import Revision
-from tritoncore.repository.services import ModelServices, WaitingFor
+from tritoncore.repository.services import LoadWaits, ModelServices
 from tritoncore.repository.threads import finish_all, in_thread
 from tritoncore.scheduling import InstanceRunner, Runtime, ServedModel, remove_instance, warm_up
 
 logger = logging.getLogger("tritoncore.repository")
+
+STUCK_SECS = 0.5
+"""A load replaces an instance that has run on for this long after all its callers left."""
 
 Removal: TypeAlias = Coroutine[Any, Any, None]
 """Lets an instance finish its work, and closes it."""
@@ -36,11 +43,12 @@ class BackendModel:
         backends: Backends,
         revision: Revision,
         number: int,
-        waiting_for: WaitingFor,
+        waits: LoadWaits,
+        progress: Progress,
     ) -> None:
         self._runtime = runtime
         self._backend = backend = backends.open(revision.config)
-        self._services = ModelServices(backend.context.services, waiting_for)
+        self._services = ModelServices(backend.context.services, waits)
         self._runners: dict[str, tuple[Placement, InstanceRunner]] = {}
         self._stack = ExitStack()
         folder, settings = revision.folder, runtime.settings
@@ -48,6 +56,7 @@ class BackendModel:
             revision.name, folder / str(number), revision.config, settings
         )
         context.backend = replace(backend.context, services=cast("Services", self._services))
+        context.loading = progress
         # A missing GPU or label file is found before the slow part.
         place(deepcopy(context.config), backend.traits, settings)
         folders.read_labels(folder, context.config)
@@ -89,11 +98,16 @@ class BackendModel:
             logger.exception("model '%s' failed to close", self._context.name)
         # The contexts are in reference cycles, and a model's memory must not wait for those.
         self._context.state, self._parts = None, {}
+        release_free_memory()
+
+    @property
+    def has_stuck_instance(self) -> bool:
+        return any(_is_stuck(runner) for _, runner in self._runners.values())
 
     async def regroup(
-        self, served: ServedModel, groups: Iterable[ModelInstanceGroup]
+        self, served: ServedModel, groups: Iterable[ModelInstanceGroup], progress: Progress
     ) -> list[Removal]:
-        """Opens the instances that are new. If one fails, all stays as it was."""
+        """Opens the instances that are new, or stuck. If one fails, all stays as it was."""
         config = deepcopy(self._context.config)
         del config.instance_group[:]
         config.instance_group.extend(groups)
@@ -101,18 +115,19 @@ class BackendModel:
         kept = {
             new.name: self._runners[new.name]
             for new in placements
-            if new.name in self._runners and _same_instance(self._runners[new.name][0], new)
+            if new.name in self._runners
+            and _same_instance(self._runners[new.name][0], new)
+            and not _is_stuck(self._runners[new.name][1])
         }
 
         before, previous = (self._context.config, self._placements), self._runners
         self._context.config, self._placements, self._runners = config, placements, dict(kept)
         try:
-            await self.add_instances(served)
+            await self.add_instances(served, progress)
         except Exception:
             added = [runner for name, (_, runner) in self._runners.items() if name not in kept]
             (self._context.config, self._placements), self._runners = before, previous
             await asyncio.gather(*(self._remove(served, runner) for runner in added))
-            self._services.load_is_waiting = False
             raise
         served.config = config
         return [
@@ -120,23 +135,32 @@ class BackendModel:
         ]
 
     async def _remove(self, served: ServedModel, runner: InstanceRunner) -> None:
-        await remove_instance(served, runner, self._runtime.settings.model_drain_timeout_secs)
+        timeout = 0 if _is_stuck(runner) else self._runtime.settings.model_drain_timeout_secs
+        await remove_instance(served, runner, timeout)
         try:
             await runner.close()
         except Exception:
             logger.exception("an instance of model '%s' failed to close", served.name)
+        await in_thread(release_free_memory)
 
-    async def add_instances(self, served: ServedModel) -> None:
+    async def add_instances(self, served: ServedModel, progress: Progress) -> None:
         """Opens and warms those that are missing. None takes requests until all are ready."""
         missing = [each for each in self._placements if each.name not in self._runners]
-        self._services.load_is_waiting = True
-        await finish_all(self._open_instance(served, each) for each in missing)
-        self._services.load_is_waiting = False
+        progress.refuse_if_ended()
+        self._services.load_is_waiting, self._context.loading = True, progress
+        try:
+            await finish_all(self._open_instance(served, each, progress) for each in missing)
+        finally:
+            # An instance that restarts later is no part of this load.
+            self._services.load_is_waiting, self._context.loading = False, Loading()
+        progress.refuse_if_ended()
         for placement in missing:
             if not placement.group.passive:
                 served.add_instance(self._runners[placement.name][1])
 
-    async def _open_instance(self, served: ServedModel, placement: Placement) -> None:
+    async def _open_instance(
+        self, served: ServedModel, placement: Placement, progress: Progress
+    ) -> None:
         runner = InstanceRunner(
             self._runtime,
             placement.name,
@@ -157,7 +181,11 @@ class BackendModel:
             health=runner,
         )
 
+        threads: set[int] = set()
+
         def lifetime() -> AbstractContextManager[Instance]:
+            threads.add(threading.get_ident())
+            progress.threads |= threads
             manager = self._backend.hooks.tritoncore_instance(instance=context)
             if not isinstance(manager, AbstractContextManager):
                 raise ServingError(
@@ -166,10 +194,14 @@ class BackendModel:
                 )
             return manager
 
-        await runner.open(lifetime)
-        self._runners[placement.name] = placement, runner
-        if not placement.group.passive:
-            await self._warm_up(served, runner)
+        try:
+            await runner.open(lifetime)
+            self._runners[placement.name] = placement, runner
+            if self._samples and not placement.group.passive:
+                with progress.cancelling_task(runner.log_stack):
+                    await self._warm_up(served, runner)
+        finally:
+            progress.threads -= threads
 
     async def _warm_up(self, served: ServedModel, runner: InstanceRunner) -> None:
         for sample in self._samples:
@@ -180,6 +212,10 @@ class BackendModel:
                 cause = as_serving_error(error)
                 message = f"warm-up sample '{sample.name}' failed: {cause.message}"
                 raise ServingError(message, cause.code) from error
+
+
+def _is_stuck(runner: InstanceRunner) -> bool:
+    return runner.abandoned_secs > STUCK_SECS
 
 
 def _same_instance(old: Placement, new: Placement) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tritoncore.errors import Code, ServingError, invalid
-from tritoncore.repository.entry import Entry
+from tritoncore.repository.entry import UNKNOWN_MODEL, Entry
 from tritoncore.scheduling import ServedModel
 
 
@@ -18,9 +18,16 @@ class Catalog:
         """The models whose locks each one's load waits for. A name may lack an entry."""
         self.changes = 0
         """How often any model's copies have been switched."""
+        self.caller_is_loading = False
+        """True only while a call is submitted that a load has made."""
 
     def __iter__(self) -> Iterator[Entry]:
         return iter([entry for entries in self._by_name.values() for entry in entries.values()])
+
+    def failed(self) -> list[Entry]:
+        """Those whose latest load failed. Any thread may ask."""
+        by_namespace = list(self._by_name.values())
+        return [entry for each in by_namespace for entry in list(each.values()) if entry.failure]
 
     def named(self, name: str) -> list[Entry]:
         return list(self._by_name.get(name, {}).values())
@@ -51,6 +58,14 @@ class Catalog:
             for other in others:
                 self._awaited[entry].remove(other)
 
+    @contextmanager
+    def calling_from_a_load(self) -> Iterator[None]:
+        self.caller_is_loading = True
+        try:
+            yield
+        finally:
+            self.caller_is_loading = False
+
     def find(self, name: str, version: str = "", namespace: str | None = None) -> ServedModel:
         """On the path of every request. `namespace` is the caller's, which is tried first."""
         try:
@@ -75,7 +90,8 @@ class Catalog:
     def resolve(self, name: str, namespace: str | None) -> Entry:
         entries = self._by_name.get(name)
         if not entries:
-            raise ServingError(f"unknown model '{name:.300}': it is not loaded", Code.NOT_FOUND)
+            message = f"{UNKNOWN_MODEL}: '{name:.300}' is not found; it is not loaded"
+            raise ServingError(message, Code.NOT_FOUND)
         own = entries.get(namespace or "")
         if own and own.attempt:
             return own

@@ -18,9 +18,12 @@ async def find_steps(
     for step in revision.config.ensemble_scheduling.step:
         try:
             found = await locator.locate(step.model_name)
-        except ServingError:
-            # It may have been uploaded. If not, `check_steps` will say that it is missing.
+        except ServingError as error:
+            # It may have been uploaded.
             found = [each for each in catalog.named(step.model_name) if each.versions]
+            if not found:
+                advice = error.message + await locator.near_miss(step.model_name)
+                raise invalid(f"its step '{step.model_name}' is not available: {advice}") from None
         namespace = step.model_namespace or entry.namespace
         steps += [each for each in found if each.namespace == namespace] or found
     return list(dict.fromkeys(steps))

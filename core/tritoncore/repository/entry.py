@@ -5,10 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tritoncore.errors import Code, ServingError
+from tritoncore.repository.changes import changed_paths
+from tritoncore.repository.progress import Progress
 from tritoncore.repository.revision import Revision
 from tritoncore.repository.version import LoadedVersion
 from tritoncore.scheduling import ServedModel
 from tritoncore.sources import Fingerprint
+
+UNKNOWN_MODEL = "Request for unknown model"
+"""Triton's words, up to each refusal's semicolon: programs match on them."""
 
 
 @dataclass
@@ -42,7 +47,7 @@ class Entry:
         self.requested = False
         """Loaded for its own sake, not only as a step of an ensemble."""
         self.required = False
-        """Counts toward strict readiness."""
+        """Counts toward strict readiness: it was asked for at start-up, or has served."""
         self.attempt: Attempt | None = None
         self.failure: ServingError | None = None
         """Why the last load failed. An older copy may still be serving."""
@@ -51,6 +56,8 @@ class Entry:
         self.lock = asyncio.Lock()
         self.operations: set[asyncio.Task[None]] = set()
         """The loads and unloads that hold the lock or wait for it."""
+        self.loads: list[Progress] = []
+        """The loads among them, oldest first."""
         self.swapping = False
         """The old copy has gone first, so requests should wait for the new one."""
 
@@ -82,8 +89,13 @@ class Entry:
                 paths += [[*path, other] for other in following(path[-1])]
         return ""
 
+    async def wait_for_operations(self) -> None:
+        """Also for a load that takes the place of one under way."""
+        while self.operations:
+            await asyncio.wait(self.operations)
+
     def has_tried(self, files: Fingerprint) -> bool:
-        return self.attempt is not None and self.attempt.files == files
+        return self.attempt is not None and not changed_paths(self.attempt.files, files)
 
     def clear_faults(self) -> None:
         self.failure, self._step_problem = None, ""
@@ -126,21 +138,24 @@ class Entry:
 
     def refusal(self, version: str) -> ServingError:
         """Why there is no route."""
-        model = f"model '{self.name}'"
+        model = f"{UNKNOWN_MODEL}: '{self.name}'"
+        asked = f"{model} version {version:.80}"
         if self.routes:
-            loaded = ", ".join(filter(None, self.routes))
-            message = f"{model} has no version {version!r:.80} loaded; it serves: {loaded}"
+            message = f"{asked} is not found; it serves: {', '.join(filter(None, self.routes))}"
             if self.failure and self.attempt and version in map(str, self.attempt.versions):
                 message += f"; {self.failure.message}"
             return ServingError(message, Code.NOT_FOUND)
+        start = (
+            f"{asked} is not at ready state" if version else f"{model} has no available versions"
+        )
         if self._step_problem:
-            return ServingError(f"{model} cannot serve: {self._step_problem}", Code.UNAVAILABLE)
+            return ServingError(f"{start}; it cannot serve: {self._step_problem}", Code.UNAVAILABLE)
         if self.failure:
-            message = f"{model} failed to load: {self.failure.message}"
+            message = f"{start}; it failed to load: {self.failure.message}"
             return ServingError(message, Code.UNAVAILABLE)
         if self.operations and self.attempt:
-            return ServingError(f"{model} is still loading", Code.UNAVAILABLE)
-        return ServingError(f"{model} is not loaded", Code.NOT_FOUND)
+            return ServingError(f"{start}; it is still loading", Code.UNAVAILABLE)
+        return ServingError(f"{start}; it is not loaded", Code.NOT_FOUND)
 
     def index(self) -> list[dict[str, str]]:
         """Its rows in the repository index."""

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tritoncore.config.schema import ModelConfig
 from tritoncore.config.source import decode_text
@@ -13,6 +14,28 @@ from tritoncore.sources import Fingerprint
 
 CONFIG_FILE = "config.pbtxt"
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+# What file systems, archivers and file servers leave, beside names that start with a dot.
+_NOT_MODELS = {
+    "__pycache__",
+    "lost+found",
+    "__macosx",
+    "@eadir",
+    "@recycle",
+    "@recently-snapshot",
+    "#recycle",
+    "#snapshot",
+    "~snapshot",
+    "$recycle.bin",
+    "system volume information",
+    "network trash folder",
+    "temporary items",
+}
+
+
+class FileStamp(NamedTuple):
+    size: int
+    modified_ns: int
+    changed_ns: int
 
 
 def model_names(repository: Path) -> list[str]:
@@ -21,8 +44,7 @@ def model_names(repository: Path) -> list[str]:
 
 
 def is_listed(folder_name: str) -> bool:
-    """Tools and file systems leave folders in a repository that are not models."""
-    return not folder_name.startswith(".") and folder_name not in ("__pycache__", "lost+found")
+    return not folder_name.startswith(".") and folder_name.lower() not in _NOT_MODELS
 
 
 def config_path(folder: Path, config_name: str = "") -> Path | None:
@@ -90,6 +112,12 @@ def read_file(folder: Path, relative: str, what: str) -> bytes:
         raise invalid(f"cannot read '{relative}', {what}: {error.strerror}") from None
 
 
+def identity(folder: Path) -> tuple[int, int]:
+    """Unlike a resolved path, it is right for a folder in another mount namespace too."""
+    status = folder.stat()
+    return status.st_dev, status.st_ino
+
+
 def fingerprint(folder: Path) -> Fingerprint:
     try:
         return dict(_stamps(folder, "", frozenset()))
@@ -99,8 +127,8 @@ def fingerprint(folder: Path) -> Fingerprint:
         ) from None
 
 
-def _stamps(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[str, object]]:
-    real = folder.resolve()
+def _stamps(folder: Path, prefix: str, above: frozenset[object]) -> Iterator[tuple[str, object]]:
+    real = identity(folder)
     if real in above:
         return
     with os.scandir(folder) as listing:
@@ -115,19 +143,7 @@ def _stamps(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple
             else:
                 # The change time catches a copy that preserved the size and modification time.
                 status = entry.stat()
-                yield path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                yield path, FileStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         except OSError:
             # A dangling link, or a file that is going. If it matters, the load will say so.
             yield path, None
-
-
-def files_of_version(files: Fingerprint, version: int) -> Fingerprint:
-    """The part that one version may read: its own folder and what all share, less the configs."""
-
-    def matters(path: str) -> bool:
-        top, slash, _ = path.partition("/")
-        if slash and is_version(top):
-            return top == str(version)
-        return top != CONFIG_FILE and not (top == "configs" and path.endswith((".pbtxt", "/")))
-
-    return {path: stamp for path, stamp in files.items() if matters(path)}

@@ -1,5 +1,8 @@
 """Finds models by name across all the repositories."""
 
+from contextlib import suppress
+
+from tritoncore.config.problems import closest
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore.repository.catalog import Catalog
 from tritoncore.repository.entry import Entry
@@ -50,6 +53,14 @@ class Locator:
 
     def absent(self, name: str) -> ServingError:
         return ServingError(f"no model repository has a folder named '{name}'", Code.NOT_FOUND)
+
+    async def near_miss(self, name: str) -> str:
+        """An ending for a message, if a folder is spelt almost like the name."""
+        with suppress(ServingError):
+            names = [other for other, _ in await self.listing()]
+            if name not in names and (close := await in_thread(closest, name, names)):
+                return f"; did you mean {close!r}?"
+        return ""
 
     async def _holding(self, name: str) -> list[ModelStore]:
         return await in_thread(lambda: [store for store in self.stores if store.has(name)])

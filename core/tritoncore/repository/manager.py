@@ -13,10 +13,11 @@ from tritoncore.repository import ensembles
 from tritoncore.repository.backends import Backends
 from tritoncore.repository.catalog import Catalog
 from tritoncore.repository.entry import Entry
-from tritoncore.repository.loader import Load, Loader
+from tritoncore.repository.loader import Load, Loader, failed_load
 from tritoncore.repository.locator import Locator
 from tritoncore.repository.paths import check_model_name, is_plain_name
 from tritoncore.repository.polling import Poller
+from tritoncore.repository.progress import LoadEnded
 from tritoncore.repository.revision import Override
 from tritoncore.repository.threads import finish_all, in_thread
 from tritoncore.scheduling import Runtime, ServedModel
@@ -42,6 +43,17 @@ class Repository:
         self._started = False
         self._watcher: asyncio.Task[None] | None = None
         self._demands: dict[str, asyncio.Task[None]] = {}
+        self._poller: Poller | None = None
+        if settings.model_control_mode == "poll":
+            self._poller = Poller(self._catalog, self._locator, self._loader)
+        runtime.metrics.watch_series(
+            "tritoncore_model_load_failed",
+            "gauge",
+            "1 for a model whose latest load failed",
+            lambda: [
+                ({"model": e.name, "namespace": e.namespace}, 1) for e in self._catalog.failed()
+            ],
+        )
         self.find = self._catalog.find
         self.find_sequence = self._catalog.find_sequence
 
@@ -90,15 +102,17 @@ class Repository:
             await self._locator.open()
         finally:
             self._opened.set()
-        failures = await self._load_first_models()
+        loads = await self._begin_first_loads()
+        # Already, since a change of its files is what ends a load that hangs.
+        if self._poller and settings.repository_poll_secs > 0:
+            self._watcher = asyncio.create_task(self._poller.run(settings.repository_poll_secs))
+        results = await asyncio.gather(*loads, return_exceptions=True)
+        failures = [result for result in results if isinstance(result, ServingError)]
         if failures and settings.exit_on_error:
             lines = "\n".join(failure.message for failure in failures)
             raise ServingError(f"{lines}\nTo serve the other models, use --exit-on-error=false")
         self._started = True
-        if settings.model_control_mode == "poll" and settings.repository_poll_secs > 0:
-            poller = Poller(self._catalog, self._locator, self._loader)
-            self._watcher = asyncio.create_task(poller.run(settings.repository_poll_secs))
-        elif settings.unload_idle_secs > 0:
+        if settings.unload_idle_secs > 0:
             self._watcher = asyncio.create_task(self._unload_idle(settings.unload_idle_secs))
 
     async def stop(self, timeout: float) -> None:
@@ -127,7 +141,8 @@ class Repository:
             except ServingError as error:
                 # Triton's clients expect 400 here; 404 would mean that the route is missing.
                 code = Code.INVALID_ARGUMENT if error.code is Code.NOT_FOUND else error.code
-                raise ServingError(f"failed to load '{name}': {error}", code) from None
+                message = error.message + await self._locator.near_miss(name)
+                raise failed_load(name, ServingError(message, code), was_read=False) from None
         how = Load(override=Override(config or None, files or {}))
         await finish_all([self._request(entry, how) for entry in entries])
 
@@ -147,6 +162,8 @@ class Repository:
         entries = self._catalog.named(name)
         if any(entry.swapping for entry in entries):
             return self._shared(name, partial(_wait_for_swaps, entries))
+        if self._catalog.caller_is_loading and any(entry.loads for entry in entries):
+            return self._shared(name, lambda: finish_all(e.wait_for_operations() for e in entries))
         if not self._settings.load_on_demand or not is_plain_name(name):
             return None
         if any(entry.routes for entry in entries):
@@ -169,9 +186,9 @@ class Repository:
 
     def _request(self, entry: Entry, how: Load) -> asyncio.Future[None]:
         entry.requested = True
-        return self._loader.load(entry, how)
+        return (self._poller or self._loader).load(entry, how)
 
-    async def _load_first_models(self) -> list[ServingError]:
+    async def _begin_first_loads(self) -> list[Awaitable[None]]:
         listing = await self._locator.listing()
         names = set(self._settings.load_model)
         if self._settings.model_control_mode != "explicit" or "*" in names:
@@ -184,9 +201,15 @@ class Repository:
         entries = [self._catalog.entry(*key) for key in sorted(keys)]
         for entry in entries:
             entry.required = True
-        loads = [self._request(entry, Load()) for entry in entries]
-        results = await asyncio.gather(*loads, return_exceptions=True)
-        return [result for result in results if isinstance(result, ServingError)]
+        return [self._first_load(entry, self._request(entry, Load())) for entry in entries]
+
+    async def _first_load(self, entry: Entry, loading: Awaitable[None]) -> None:
+        try:
+            await loading
+        except LoadEnded:
+            await entry.wait_for_operations()
+            if entry.failure:
+                raise failed_load(entry.name, entry.failure, was_read=True) from None
 
     async def _unload_idle(self, limit: float) -> None:
         while True:
@@ -212,7 +235,9 @@ class Repository:
     def _require_explicit(self, action: str, name: str) -> None:
         if (mode := self._settings.model_control_mode) != "explicit":
             raise ServingError(
-                f"cannot {action} '{name:.300}' in the model control mode '{mode}'; start the "
+                # Triton's words in either mode, on which programs match.
+                "explicit model load / unload is not allowed if polling is enabled, or in any mode "
+                f"but explicit: cannot {action} '{name:.300}' in the mode '{mode}'; start the "
                 "server with --model-control-mode=explicit",
                 Code.UNAVAILABLE,
             )

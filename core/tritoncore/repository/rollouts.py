@@ -8,7 +8,7 @@ their requests.
 import asyncio
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from tritoncore.errors import ServingError
@@ -16,7 +16,9 @@ from tritoncore.repository import ensembles
 from tritoncore.repository.backends import Backends
 from tritoncore.repository.catalog import Catalog
 from tritoncore.repository.entry import Entry
+from tritoncore.repository.progress import LoadEnded, Progress
 from tritoncore.repository.revision import Revision
+from tritoncore.repository.services import LoadWaits
 from tritoncore.repository.tasks import LoadTasks
 from tritoncore.repository.threads import finish_all
 from tritoncore.repository.version import LoadedVersion, open_ensemble, open_model
@@ -34,7 +36,7 @@ class Rollouts:
         self._backends = backends
         self._tasks = tasks
 
-    async def replace(self, entry: Entry, revision: Revision) -> None:
+    async def replace(self, entry: Entry, revision: Revision, progress: Progress) -> None:
         self._tasks.refuse_if_stopping()
         decoupled = revision.is_ensemble and ensembles.check_steps(self._catalog, entry, revision)
         kept = {
@@ -49,45 +51,55 @@ class Rollouts:
             entry.swapping = True
             staying = {n: copy for n, copy in self._pinned(entry).items() if n not in missing}
             self.switch(entry, staying | kept, entry.revision)
-            await asyncio.gather(*map(asyncio.shield, entry.retiring.values()))
+            closing = asyncio.gather(*map(asyncio.shield, entry.retiring.values()))
+            await progress.wait("waiting for its old copy to close", closing)
 
         opened: dict[int, LoadedVersion] = {}
         try:
             for number in missing:
-                opened[number] = await self._open(entry, revision, number, decoupled)
+                opened[number] = await self._open(entry, revision, number, decoupled, progress)
             if revision.is_ensemble:
                 # A step may have changed meanwhile, and from here on the ensemble pins it.
                 ensembles.check_steps(self._catalog, entry, revision)
             for copy in kept.values():
-                for removal in await copy.update(revision):
-                    self._tasks.spawn(removal)
+                if copy.needs_instances(revision):
+                    await progress.wait("adding instances", self._regroup(copy, revision, progress))
         except Exception:
-            await finish_all(copy.close() for copy in opened.values())
+            closing_new = finish_all([copy.close() for copy in opened.values()])
+            with suppress(LoadEnded):
+                await progress.wait("closing its other new versions", closing_new)
             raise
+        for copy in kept.values():
+            copy.take_policy(revision)
         entry.clear_faults()
         self.switch(entry, self._pinned(entry) | kept | opened, revision)
         if opened:
             logger.info("loaded model '%s' version %s", entry.name, ", ".join(map(str, opened)))
 
+    async def _regroup(self, copy: LoadedVersion, revision: Revision, progress: Progress) -> None:
+        for removal in await copy.regroup(revision, progress):
+            self._tasks.spawn(removal)
+
     async def _open(
-        self, entry: Entry, revision: Revision, number: int, decoupled: bool
+        self, entry: Entry, revision: Revision, number: int, decoupled: bool, progress: Progress
     ) -> LoadedVersion:
         runtime, namespace = self._runtime, entry.namespace
-        waiting_for = partial(self._waiting_for, entry)
+        waits = LoadWaits(partial(self._waiting_for, entry), self._catalog.calling_from_a_load)
         retries = runtime.settings.model_load_retry_count
         while True:
-            self._tasks.refuse_if_stopping()
+            progress.refuse_if_ended()
             logger.info("loading model '%s' version %d", entry.name, number)
             try:
                 if revision.is_ensemble:
                     return await open_ensemble(runtime, namespace, revision, number, decoupled)
-                async with self._tasks.slots:
-                    self._tasks.refuse_if_stopping()
-                    return await open_model(
-                        runtime, namespace, revision, number, self._backends, waiting_for
+                async with self._tasks.slot(progress):
+                    opening = open_model(
+                        runtime, namespace, revision, number, self._backends, waits, progress
                     )
+                    doing = f"opening version {number}"
+                    return await progress.wait(doing, opening, LoadedVersion.close)
             except Exception as error:
-                if (retries := retries - 1) < 0:
+                if progress.ended or (retries := retries - 1) < 0:
                     raise
                 logger.warning("model '%s' failed to load; trying again: %s", entry.name, error)
 
@@ -156,7 +168,8 @@ class Rollouts:
     async def _reopen_ensemble(self, entry: Entry) -> None:
         async with entry.lock:
             if entry.revision and entry.revision.is_ensemble:
-                await self.replace(entry, entry.revision)
+                with self._tasks.progress(entry, None) as progress:
+                    await self.replace(entry, entry.revision, progress)
                 self.review_users(entry)
 
 

@@ -1,29 +1,35 @@
 """The engine's services as one copy of a model sees them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeAlias
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 from tritoncore.backend import Request, Services
 from tritoncore.messages import Call, InferRequest, OnResponse, Window
 from tritoncore.scheduling.waiting import WaitingCall
 
-WaitingFor: TypeAlias = Callable[[Sequence[str]], AbstractContextManager[None]]
-"""Given the models that a load now waits for, if any, returns what to enter meanwhile."""
+
+class LoadWaits(NamedTuple):
+    """What a model's services enter, to tell the repository how its load depends on others."""
+
+    waiting_for: Callable[[Sequence[str]], AbstractContextManager[None]]
+    """Given the models that the load now waits for, if any."""
+    calling: Callable[[], AbstractContextManager[None]]
+    """A call that is submitted inside it waits for a model that is on its way."""
 
 
 class ModelServices:
     """A load or unload that a model asks for may hold up its own load, which has to know."""
 
-    def __init__(self, services: Services, waiting_for: WaitingFor) -> None:
+    def __init__(self, services: Services, waits: LoadWaits) -> None:
         self._services = services
-        self._waiting_for = waiting_for
+        self._waits = waits
         self.load_is_waiting = True
         """For the model's code, as when that initializes."""
 
     @contextmanager
     def _awaiting(self, name: str) -> Iterator[None]:
-        with self._waiting_for([name] if self.load_is_waiting else []):
+        with self._waits.waiting_for([name] if self.load_is_waiting else []):
             yield
 
     def __getattr__(self, name: str) -> Any:
@@ -37,7 +43,8 @@ class ModelServices:
         window: Window | None = None,
         parents: Sequence[Request] = (),
     ) -> Call:
-        call = self._services.submit(request, on_response, window=window, parents=parents)
+        with self._waits.calling() if self.load_is_waiting else nullcontext():
+            call = self._services.submit(request, on_response, window=window, parents=parents)
         if isinstance(call, WaitingCall):
             call.wait_inside(self._awaiting(request.model_name))
         return call

@@ -1,19 +1,21 @@
 """The tasks that load and unload models, and the limit on how many load at once. Loop only."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 from tritoncore.errors import shutting_down
 from tritoncore.repository.entry import Entry
+from tritoncore.repository.progress import Progress
+from tritoncore.repository.revision import Override
 
 T = TypeVar("T")
 
 
 class LoadTasks:
     def __init__(self, slots: int) -> None:
-        self.slots = asyncio.Semaphore(max(1, slots))
+        self._slots = asyncio.Semaphore(max(1, slots))
         self.stopping = False
         self._running: set[asyncio.Task[Any]] = set()
 
@@ -30,17 +32,41 @@ class LoadTasks:
         task.add_done_callback(entry.operations.discard)
         result = asyncio.shield(task)
         # Failures are logged and kept on the entry, so nobody has to collect them.
-        result.add_done_callback(lambda done: done.cancelled() or done.exception())
+        for future in (task, result):
+            future.add_done_callback(lambda done: done.cancelled() or done.exception())
         return result
+
+    @contextmanager
+    def progress(self, entry: Entry, override: Override | None) -> Iterator[Progress]:
+        """A load's place among its entry's."""
+        progress = Progress(entry.name, override, self.spawn)
+        entry.loads.append(progress)
+        try:
+            yield progress
+        finally:
+            entry.loads.remove(progress)
+            progress.close()
+
+    @asynccontextmanager
+    async def slot(self, progress: Progress) -> AsyncIterator[None]:
+        async def release(_: object = None) -> None:
+            self._slots.release()
+
+        doing = "waiting for other models' loads to end (--model-load-thread-count)"
+        await progress.wait(doing, self._slots.acquire(), release)
+        try:
+            yield
+        finally:
+            await release()
 
     @contextmanager
     def extra_slot(self) -> Iterator[None]:
         """Lets one more load run, for as long as a running one may be waiting for another."""
-        self.slots.release()
+        self._slots.release()
         try:
             yield
         finally:
-            self.spawn(self.slots.acquire())
+            self.spawn(self._slots.acquire())
 
     def refuse_if_stopping(self) -> None:
         if self.stopping:

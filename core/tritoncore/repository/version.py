@@ -8,8 +8,10 @@ from tritoncore.config.schema import ModelConfig
 from tritoncore.repository import folders
 from tritoncore.repository.backend_model import BackendModel, Removal
 from tritoncore.repository.backends import Backends
+from tritoncore.repository.changes import touches_version
+from tritoncore.repository.progress import Progress
 from tritoncore.repository.revision import Revision
-from tritoncore.repository.services import WaitingFor
+from tritoncore.repository.services import LoadWaits
 from tritoncore.repository.threads import in_thread
 from tritoncore.scheduling import Runtime, ServedModel, drain
 
@@ -22,30 +24,43 @@ class LoadedVersion:
         self.revision = revision.hold()
         self._model = model
         self._asked = revision.config
+        self._is_regrouping = False
         self._draining: asyncio.Task[None] | None = None
 
     def can_become(self, revision: Revision) -> bool:
-        """Whether it differs from `revision` in no more than `update` can change."""
-        old, new = self.revision.files, revision.files
+        """Whether it differs from `revision` in no more than its instances and version policy."""
         return (
             self.served.ready
+            and not self._is_regrouping
             and revision.store is self.revision.store
-            and folders.files_of_version(old, self.number)
-            == folders.files_of_version(new, self.number)
+            and not touches_version(self.revision.files, revision.files, self.number)
             and _fixed_part(self._asked) == _fixed_part(revision.config)
         )
 
-    async def update(self, revision: Revision) -> list[Removal]:
-        """Takes on new instance groups. The caller runs the removals of surplus instances."""
-        removals = []
-        if self._model and revision.config.instance_group != self._asked.instance_group:
-            removals = await self._model.regroup(self.served, revision.config.instance_group)
-        if revision.config.version_policy != self._asked.version_policy:
+    def needs_instances(self, revision: Revision) -> bool:
+        return self._model is not None and (
+            revision.config.instance_group != self._asked.instance_group
+            or self._model.has_stuck_instance
+        )
+
+    async def regroup(self, revision: Revision, progress: Progress) -> list[Removal]:
+        """Takes on its instance groups. The caller runs the removals of surplus instances."""
+        assert self._model is not None
+        # If the load is ended this goes on alone, and the next load cannot build on this copy.
+        self._is_regrouping = True
+        try:
+            groups = revision.config.instance_group
+            removals = await self._model.regroup(self.served, groups, progress)
+        finally:
+            self._is_regrouping = False
+        self._asked = revision.config
+        return removals
+
+    def take_policy(self, revision: Revision) -> None:
+        if revision.config.version_policy != self.served.config.version_policy:
             config = deepcopy(self.served.config)
             config.version_policy.CopyFrom(revision.config.version_policy)
             self.served.config = config
-        self._asked = revision.config
-        return removals
 
     def start_draining(self, timeout: float) -> None:
         self._draining = drain(self.served, timeout)
@@ -83,15 +98,18 @@ async def open_model(
     revision: Revision,
     number: int,
     backends: Backends,
-    waiting_for: WaitingFor,
+    waits: LoadWaits,
+    progress: Progress,
 ) -> LoadedVersion:
     """Returns it with its instances warmed, or raises with everything closed again."""
     started = time.monotonic()
-    model = await in_thread(BackendModel, runtime, backends, revision, number, waiting_for)
+    model = await progress.in_thread(
+        BackendModel, runtime, backends, revision, number, waits, progress
+    )
     copy = None
     try:
         copy = LoadedVersion(model.serve(namespace), revision, model)
-        await model.add_instances(copy.served)
+        await model.add_instances(copy.served, progress)
     except Exception:
         await (copy or model).close()
         raise

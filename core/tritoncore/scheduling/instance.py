@@ -97,6 +97,19 @@ class InstanceRunner:
         if self.dispatcher:
             self.dispatcher.review_instances()
 
+    @property
+    def abandoned_secs(self) -> float:
+        """The age of the oldest execution whose callers have all left."""
+        starts = [
+            execution.started_ns
+            for execution in tuple(self.executions)
+            if execution.jobs and all(job.cancelled for job in execution.jobs)
+        ]
+        return (monotonic_ns() - min(starts)) / 1e9 if starts else 0
+
+    def log_stack(self) -> None:
+        logger.warning("Instance '%s' is at:\n%s", self.name, self._thread.stack())
+
     def idle_times(self) -> tuple[int, int]:
         """Nanoseconds spent idle: in all, and while a request was waiting."""
         ongoing = 0 if self.executions else monotonic_ns() - self._idle_since_ns

@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from tritoncore.errors import Code, ServingError, invalid
@@ -25,6 +25,12 @@ class LocalStore:
                 f"cannot read the model repository '{self.location}': {error.strerror}",
                 Code.UNAVAILABLE,
             ) from None
+
+    def identity(self) -> object:
+        """It changes when a volume is mounted or unmounted there."""
+        with suppress(OSError):
+            return folders.identity(self._root)
+        return None
 
     def has(self, name: str) -> bool:
         return folders.is_listed(name) and (self._root / name).is_dir()
