@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
-from tokenizers import Padding, Tokenizer
+from tokenizers import Tokenizer
 
 from examples.minilm.fetch import MODELS, SOURCE, fetch
 from tritoncore_onnx.library import ort
@@ -38,11 +38,12 @@ def server(launch_for_module, models):
 @pytest.fixture(scope="module")
 def bare(models):
     """bare(texts) gives MiniLM's inputs and its output, without the server."""
-    tokenizer = Tokenizer.from_file(str(models / "tokenizer/1/tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(models / "tokenizer/1/tokenizer.json"))
+    tokenizer.enable_padding()
     session = ort.InferenceSession(models / "minilm/1/model.onnx", None, ["CPUExecutionProvider"])
 
     def bare(texts):
-        rows = tokenizer.encode_batch(texts, padding=Padding())
+        rows = tokenizer.encode_batch(texts)
         fields = {"input_ids": "ids", "attention_mask": "attention_mask"}
         inputs = {name: np.array([getattr(r, f) for r in rows]) for name, f in fields.items()}
         inputs["token_type_ids"] = np.zeros_like(inputs["input_ids"])

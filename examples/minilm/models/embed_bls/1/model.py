@@ -8,7 +8,7 @@ import asyncio
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import triton_python_backend_utils as pb_utils
 
@@ -17,10 +17,9 @@ MINILM_MAX_BATCH_SIZE = 4
 
 class TritonPythonModel:
     def initialize(self, args):
-        tokenizer = Tokenizer.from_file(str(Path(__file__).parent / "tokenizer.json"))
-        tokenizer.truncation = Truncation(max_length=256)
-        tokenizer.padding = Padding(pad_to_multiple_of=16)
-        self.tokenizer = tokenizer.compile()
+        self.tokenizer = Tokenizer.from_file(str(Path(__file__).parent / "tokenizer.json"))
+        self.tokenizer.enable_truncation(max_length=256)
+        self.tokenizer.enable_padding(pad_to_multiple_of=16)
 
     async def execute(self, requests):
         return [await self.answer(request) for request in requests]

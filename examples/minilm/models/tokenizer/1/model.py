@@ -3,18 +3,17 @@
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import triton_python_backend_utils as pb_utils
 
 
 class TritonPythonModel:
     def initialize(self, args):
-        tokenizer = Tokenizer.from_file(str(Path(__file__).parent / "tokenizer.json"))
-        tokenizer.truncation = Truncation(max_length=256)
+        self.tokenizer = Tokenizer.from_file(str(Path(__file__).parent / "tokenizer.json"))
+        self.tokenizer.enable_truncation(max_length=256)
         # Only requests of one length can share a batch, so keep the lengths few.
-        tokenizer.padding = Padding(pad_to_multiple_of=16)
-        self.tokenizer = tokenizer.compile()
+        self.tokenizer.enable_padding(pad_to_multiple_of=16)
 
     def execute(self, requests):
         return [self.tokenize(request) for request in requests]
