@@ -163,3 +163,6 @@ class ServerApi(Protocol):
         """Counts a buffer toward `--max-held-bytes`. Raises if the server holds too much."""
 
     def release_bytes(self, count: int) -> None: ...
+
+    def add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+        """Adds a series to the metrics page. `read` is called on the thread that renders it."""

@@ -154,6 +154,9 @@ class Engine:
     def release_bytes(self, count: int) -> None:
         self.runtime.held_bytes -= count
 
+    def add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+        self.metrics.watch(name, description, read)
+
     async def start(self) -> None:
         logger.info("%s", (await asyncio.to_thread(inventory)).describe())
         await self.repository.start()

@@ -18,6 +18,12 @@ def execute(requests):
         report = json.dumps(request.parameters).encode()
         request.respond({"OUT": np.array([report], object)})
 """
+ZEROS = """
+import numpy as np
+def execute(requests):
+    for request in requests:
+        request.respond({"OUT": np.zeros(request.inputs["IN"][0], np.uint8)})
+"""
 # Holds each request until it is cancelled, or the file "open" appears beside the script.
 GATED = """
 import time
@@ -73,6 +79,8 @@ def write_repository(folder):
     for name, script, output in (("report", REPORT, "BYTES"), ("gated", GATED, "INT32")):
         files = {"script.py": script}
         write_model(folder, name, SCRIPTED, number, gives("OUT", output, [1]), files=files)
+    zeros = gives("OUT", "UINT8", [-1])
+    write_model(folder, "zeros", SCRIPTED, number, zeros, files={"script.py": ZEROS})
     write_model(
         folder,
         "talker",

@@ -29,6 +29,7 @@ FLAGS = [
     "--http-header-timeout-secs=2",
 ]
 LIVE = b"GET /v2/health/live HTTP/1.1\r\nHost: test\r\n\r\n"
+RAW = f"{JSON_LENGTH}: 0"
 CHUNKED = (
     f"POST /v2/models/blob/infer HTTP/1.1\r\n{JSON_LENGTH}: 0\r\nTransfer-Encoding: chunked\r\n\r\n"
 ).encode()
@@ -335,6 +336,48 @@ def test_shutdown_finishes_responses_and_drops_idle_connections(launch, reposito
         assert len(reader.file.read()) == int(headers["Content-Length"]) > len(body)
         assert server.process.wait(TIMEOUT) == 0
     assert "run out" not in server.log()
+
+
+@pytest.mark.parametrize("kind", ["direct", "uvicorn"])
+def test_a_stopping_server_sends_clients_away_before_it_refuses_them(launch, tmp_path, kind):
+    flags = "--allow-grpc=false", "--exit-delay-secs=3", f"--http-transport={kind}"
+    server = launch(write_repository(tmp_path), *flags)
+    with Wire(server) as slow, Wire(server) as busy, Wire(server) as idle:
+        slow.send(post_bytes("/v2/models/gated/infer", json.dumps(ONE).encode()))
+        idle.send(LIVE)
+        idle.response()
+        wait_until((tmp_path / "gated/1/started").exists)
+        server.process.terminate()
+        headers = {}
+        while headers.get("Connection") != "close":
+            busy.send(raw_request(b"ok"))
+            status, headers = busy.head()
+            assert (status, busy.file.read(int(headers["Content-Length"]))[-2:]) == (200, b"ok")
+        assert (busy.file.read(), idle.file.read()) == (b"", b"")
+        (tmp_path / "gated/1/open").touch()
+        assert slow.response()[0] == 200
+    assert server.process.wait(TIMEOUT) == 0
+
+
+@pytest.mark.parametrize("kind", ["direct", "uvicorn"])
+def test_unread_answers_count_toward_the_bytes_held(launch, repository, kind):
+    size = 30 << 20
+    flags = "--allow-grpc=false", f"--max-held-bytes={2 * size}", f"--http-transport={kind}"
+    server = launch(repository, *flags)
+    request = post_bytes("/v2/models/zeros/infer", size.to_bytes(4, "little"), RAW)
+    with ExitStack() as stack:
+        wires = [stack.enter_context(Wire(server)) for _ in range(4)]
+        heads = [(wire.send(request), wire.head())[1] for wire in wires]
+        assert [heads[0][0], heads[-1][0]] == [200, 503]
+        assert size <= server.metric("tritoncore_held_bytes") <= 3 * size
+        assert wires[0].file.read(int(heads[0][1]["Content-Length"])).endswith(bytes(size))
+    wait_until(lambda: server.metric("tritoncore_held_bytes") == 0)
+
+
+def test_an_answer_larger_than_the_limit_is_sent_when_it_is_alone(server):
+    with Wire(server) as wire:
+        wire.send(post_bytes("/v2/models/zeros/infer", (5 * LIMIT).to_bytes(4, "little"), RAW))
+        assert wire.response() == (200, bytes(5 * LIMIT))
 
 
 def test_port_in_use_is_named(launch, repository):

@@ -47,6 +47,8 @@ class Offload:
 
     def __init__(self, width: int, huge_width: int | None = None) -> None:
         """Conversions that take many times longer than the rest have a line of their own."""
+        self.conversions = 0
+        """Those that are running or waiting."""
         self._threads = ThreadPoolExecutor(width, "offload")
         self._lines = anyio.Semaphore(width), anyio.Semaphore(huge_width or width)
         self._processes = anyio.CapacityLimiter(2 * width)
@@ -66,6 +68,7 @@ class Offload:
         if cost <= LARGE:
             return function(*arguments)
         await asyncio.sleep(0)  # anyio needs the task that this asks `start` for.
+        self.conversions += 1
         try:
             async with self._lines[cost > _HUGE]:
                 job = await self.run(BLOCKING, _pack, (function, arguments))
@@ -80,6 +83,8 @@ class Offload:
                 "binary tensor data needs far less",
                 Code.UNAVAILABLE,
             ) from None
+        finally:
+            self.conversions -= 1
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -109,6 +109,8 @@ class _AsgiExchange(Exchange):
 
     def begin(self, status: int, headers: bytes) -> None:
         self.started = True
+        if self._port.is_leaving:
+            headers += b"Connection: close\r\n"
         lines = (line.partition(b": ") for line in headers.splitlines())
         fields = [(name.lower(), value) for name, _, value in lines]
         self._post({"type": "http.response.start", "status": status, "headers": fields})

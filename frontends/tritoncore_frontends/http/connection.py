@@ -145,6 +145,13 @@ class Connection(asyncio.BufferedProtocol):
                 self.transport.write_eof()
             self.expect_data_within(_LINGER_SECS)
 
+    def close_if_idle(self) -> None:
+        """One that has yet to bring its first request stays: no client would send that again."""
+        if self.current is not None:
+            self.current.keep_alive = False
+        elif not (self.waiting or self.read_deadline):
+            self.close()
+
     def shutdown(self) -> None:
         if self.current is None:
             self.close()

@@ -47,6 +47,14 @@ async def serve_directly(
         )
         for each in sockets
     ]
+
+    async def send_away(secs: float) -> None:
+        port.is_leaving = True
+        await asyncio.sleep(secs)
+        for connection in list(connections.open):
+            connection.close_if_idle()
+
+    port.server.before_refusing(send_away)
     try:
         yield
     finally:
@@ -57,32 +65,32 @@ async def serve_directly(
 
 class _Connections:
     def __init__(self) -> None:
-        self._open: set[Connection] = set()
+        self.open: set[Connection] = set()
         self._emptied = asyncio.Event()
 
     def note(self, connection: Connection, is_open: bool) -> None:
-        (self._open.add if is_open else self._open.discard)(connection)
-        if not self._open:
+        (self.open.add if is_open else self.open.discard)(connection)
+        if not self.open:
             self._emptied.set()
 
     async def close(self, timeout: float) -> None:
         self._emptied.clear()
         try:
-            for connection in list(self._open):
+            for connection in list(self.open):
                 connection.shutdown()
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     await self._wait_while_clients_read()
         finally:
-            for connection in list(self._open):
+            for connection in list(self.open):
                 connection.transport.abort()
 
     async def _wait_while_clients_read(self) -> None:
         before = None
-        while self._open:
-            unsent = [connection.transport.get_write_buffer_size() for connection in self._open]
+        while self.open:
+            unsent = [connection.transport.get_write_buffer_size() for connection in self.open]
             # A large response may still be on its way back from being converted or compressed.
-            preparing = not any(unsent) and any(connection.current for connection in self._open)
+            preparing = not any(unsent) and any(connection.current for connection in self.open)
             if unsent == before and not preparing:
                 return
             before = unsent

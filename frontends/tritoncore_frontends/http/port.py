@@ -23,6 +23,8 @@ class Port:
         self.max_header_size: int = options.http_max_header_size
         self.read_timeout: float = options.http_header_timeout_secs
         self.write_timeout = server.settings.stalled_reader_timeout_secs
+        self.is_leaving = False
+        """Whether the server is stopping, so that each response is its connection's last."""
 
     def check_header_size(self, size: int) -> None:
         if size > self.max_header_size:

@@ -88,7 +88,8 @@ class SocketExchange(Exchange):
 
     def _opening(self, status: int) -> bytes:
         lines = _status_and_date(status, int(time.time()))
-        if not self.keep_alive:
+        if not self.keep_alive or self._connection.port.is_leaving:
+            self.keep_alive = False
             return lines + b"Connection: close\r\n"
         return lines if self.version == "1.1" else lines + b"Connection: keep-alive\r\n"
 

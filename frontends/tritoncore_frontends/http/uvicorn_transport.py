@@ -51,6 +51,14 @@ async def serve_with_uvicorn(
     )
     config.load()
     server = _Server(config)
+
+    async def send_away(secs: float) -> None:
+        port.is_leaving = True
+        await asyncio.sleep(secs)
+        for connection in list(server.server_state.connections):
+            connection.shutdown()
+
+    port.server.before_refusing(send_away)
     serving = asyncio.create_task(server.serve(sockets))
     try:
         yield

@@ -15,16 +15,26 @@ from tritoncore_frontends.http.exchange import Exchange
 
 Result = TypeVar("Result")
 
+_CONVERSION_GROWTH = 6
+"""About how many times its JSON's size a conversion takes, in the server and its child together."""
+
 
 class Context:
     def __init__(self, server: ServerApi, options: argparse.Namespace, apis: Iterable[str]) -> None:
         self.server = server
         self.access = Access(options.http_restricted_api, apis=apis)
         self.limits = Limits.from_options(options)
-        self.offload = Offload(options.http_thread_count)
         self.max_body_size: int = options.http_max_input_size
         self.max_json_depth: int = options.http_max_json_depth
         self._forwarded: re.Pattern[str] | None = options.http_header_forward_pattern
+        width = options.http_thread_count
+        affordable = server.settings.max_held_bytes // (_CONVERSION_GROWTH * self.max_body_size)
+        self.offload = offload = Offload(width, min(affordable, width) or 1)
+        server.add_gauge(
+            "tritoncore_json_conversions",
+            "Large JSON bodies that are being converted, or wait for that",
+            lambda: offload.conversions,
+        )
 
     async def parse(self, read: Callable[..., Result], exchange: Exchange, *rest: Any) -> Result:
         """Calls `read(body, max_json_depth, *rest)`, for a body that is all JSON."""
@@ -48,6 +58,10 @@ class Context:
                 (n.decode(), headers[n.lower()].strip().decode(errors="replace")) for n in names
             ]
             forward_headers(request, sorted(texts), self._forwarded, self.access.secret_headers)
+
+    def hold_answer(self, exchange: Exchange, size: int) -> None:
+        """It counts toward the limit until its client has taken it. One alone always fits."""
+        exchange.hold(min(size, self.server.settings.max_held_bytes) - exchange.held_bytes)
 
     def count_refusal(self, exchange: Exchange) -> None:
         self.server.count_refusal(*model_of(exchange))

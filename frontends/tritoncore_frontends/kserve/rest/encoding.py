@@ -55,20 +55,21 @@ def take_placed(response: InferResponse, places: Mapping[str, Parameters]) -> di
     return placed
 
 
-def encoding_costs(response: InferResponse, forms: Forms) -> tuple[int, int]:
-    """Of the outputs that go as JSON, and of those that go as binary data."""
-    as_json = as_binary = 0
+def encoding_costs(response: InferResponse, forms: Forms) -> tuple[int, int, int]:
+    """Of the outputs that go as JSON, and of those that go as binary data; and their size."""
+    as_json = as_binary = size = 0
     outputs: dict[str, Any] = response.outputs
     for name, array in outputs.items():
         if array is None:
             continue
+        size += array.nbytes
         if not forms.binary.get(name, forms.all_binary):
             as_json += json_cost(array)
         elif array.dtype.hasobject:
             as_binary += strings_cost(array)
         elif not array.flags.c_contiguous:
             as_binary += copy_cost(array.nbytes)
-    return as_json, as_binary
+    return as_json, as_binary, size + as_json + as_binary
 
 
 def encode(

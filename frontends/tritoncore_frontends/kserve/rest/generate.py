@@ -55,7 +55,10 @@ async def _answer_once(context: Context, exchange: Exchange) -> None:
             f"model '{model_of(exchange)[0]}' sent {'several' if first else 'no'} "
             "responses, and generate returns exactly one; use generate_stream"
         )
-    await respond_compressed(exchange, context.offload, JSON_TYPE, [await _to_json(context, first)])
+    context.hold_answer(exchange, sum(tensor.nbytes for tensor in first.outputs.values()))
+    document = await _to_json(context, first)
+    context.hold_answer(exchange, len(document))
+    await respond_compressed(exchange, context.offload, JSON_TYPE, [document])
 
 
 async def _answer_with_events(context: Context, exchange: Exchange) -> None:

@@ -17,6 +17,8 @@ from tritoncore_frontends.kserve.rest.encoding import Forms, encode, encoding_co
 _JSON_LENGTH = b"inference-header-content-length"
 _ALIGNMENT = 64
 _IN_PLACE_FROM = 32 << 10
+# The kernel takes a smaller answer at once, whether or not its client reads.
+_COUNTED_FROM = 16 << 10
 
 
 def infer(context: Context, exchange: Exchange) -> None:
@@ -69,11 +71,15 @@ async def _answer(
     if delivery := forms.delivery:
         cost = delivery.prepare(context.server, response)
         placed = take_placed(response, await offload.run(cost, delivery.apply, response))
-    json_cost, raw_cost = encoding_costs(response, forms)
+    json_cost, raw_cost, size = encoding_costs(response, forms)
+    if size > _COUNTED_FROM:
+        context.hold_answer(exchange, size)
     run = offload.convert if json_cost > raw_cost else offload.run
     headers, parts = await run(
         json_cost + raw_cost, encode, response, forms.binary, forms.all_binary, placed
     )
+    if size > _COUNTED_FROM:
+        context.hold_answer(exchange, sum(map(len, parts)))
     await respond_compressed(exchange, offload, headers, parts)
 
 
