@@ -15,7 +15,7 @@ RAGGED = takes("x", "FP32", [-1], "allow_ragged_batch: true")
 class Caller:
     """As much of a request as a batch uses."""
 
-    device_outputs = False
+    device_outputs = cancelled = False
 
     def __init__(self, outputs=("y",), rows=None, **inputs):
         self.inputs = {name: np.asarray(values) for name, values in inputs.items()}

@@ -18,7 +18,7 @@ from tests.python_backend import kit
 from tests.python_backend.lab import SIGNATURE, model_files
 from tests.support.repository import takes, write_model
 from tests.support.waiting import wait_until
-from tritoncore_python.input_memory import InputMemory
+from tritoncore.ipc import InputMemory
 
 COUNT = 50_000
 FORK = """platform: "ensemble"

@@ -14,19 +14,12 @@ import tritonclient.http as httpclient
 from tritonclient.utils import InferenceServerException
 
 from tests.python_backend import kit
-from tests.python_backend.lab import DECOUPLED, SIGNATURE, Lab, model_files, refused
+from tests.python_backend.lab import DECOUPLED, SIGNATURE, Lab, model_files, numbers, refused
 from tests.support.repository import parameter, write_model
-from tests.support.waiting import wait_until
+from tests.support.waiting import is_gone, wait_until
 from tritoncore import Code
 
 TIMEOUT = parameter("tritoncore.execute_timeout_secs", "0.3")
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def fragile():
@@ -41,7 +34,7 @@ def fragile():
         if way:
             kit.wait_at("die")
         if way == "exit":
-            sys.exit(7)
+            os._exit(7)
         if way:
             os.kill(os.getpid(), signal.Signals[way])
             time.sleep(60)
@@ -217,6 +210,86 @@ def test_a_stuck_execute_is_shown_and_its_worker_replaced(lab, caplog, hang):
         model(1)
     assert any("model.py" in line and "in execute" in line for line in caplog.messages)
     assert model(0) == [0]
+
+
+def abandon(lab, model):
+    async def start_and_leave():
+        call = asyncio.create_task(lab.server.infer_async(model.name, numbers(1)))
+        await asyncio.to_thread(model.wait_for, "running")
+        call.cancel()
+
+    asyncio.run(start_and_leave())
+
+
+def deaf():
+    def execute(self, requests):
+        if kit.first(requests[0]):
+            kit.wait_at("running")
+        return [kit.reply(os.getpid())]
+
+    return execute
+
+
+@pytest.mark.parametrize("cure", ["it ends", "a load"])
+def test_a_run_that_long_outlasts_its_callers_is_shown_and_not_ready(
+    lab, caplog, monkeypatch, cure
+):
+    monkeypatch.setattr("tritoncore_python.instance.STUCK_SECS", 0.1)
+    model = lab.load(deaf())
+    pid = model(0)
+    abandon(lab, model)
+    wait_until(lambda: not model.is_ready())
+    wait_until(lambda: any("model.py" in line and "in execute" in line for line in caplog.messages))
+    if cure == "a load":
+        lab.server.load_model(model.name)
+    else:
+        model.open("running")
+    wait_until(model.is_ready)
+    assert (model(0) == pid) == (cure == "it ends")
+
+
+def test_with_a_stop_timeout_such_a_run_loses_its_worker(lab):
+    model = lab.load(deaf(), parameter("tritoncore.stop_timeout_secs", "0.1"))
+    pid = model(0)
+    abandon(lab, model)
+    assert model(0) != pid
+
+
+def test_by_default_restarts_go_on_until_the_outage_is_over(tmp_path, monkeypatch):
+    def initialize(self, args):
+        kit.note("starts")
+        if kit.is_open("outage"):
+            raise OSError("the database is away")
+
+    monkeypatch.setattr("tritoncore.ipc.instance._LONGEST_DELAY_SECS", 0.01)
+    with Lab(tmp_path) as lab:
+        model = lab.load(initialize, deaf())
+        model.open("outage")
+        psutil.Process(*model(0)).kill()
+        model.wait_for("starts", 9)
+        with refused("the database is away", code=Code.UNAVAILABLE):
+            model(0)
+        (model.folder / "outage.gate").unlink()
+        wait_until(model.is_ready)
+        assert not is_gone(*model(0))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_system_exit_fails_the_batch_like_any_exception(lab, is_async):
+    def execute(self, requests):
+        if kit.first(requests[0]):
+            raise SystemExit("bad image")
+        return [kit.reply(os.getpid())]
+
+    files = model_files(execute)
+    files["model.py"] = files["model.py"].replace(
+        "def execute", "async " * is_async + "def execute"
+    )
+    model = lab.load(files=files)
+    pid = model(0)
+    with refused("SystemExit: bad image"):
+        model(1)
+    assert model(0) == pid
 
 
 def test_waiting_for_a_reader_does_not_count_toward_the_timeout(lab):

@@ -2,6 +2,8 @@
 
 import time
 
+import psutil
+
 TIMEOUT = 60
 
 
@@ -11,3 +13,10 @@ def wait_until(condition, what="the condition", timeout=TIMEOUT):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.005)
     return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

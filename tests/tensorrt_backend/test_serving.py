@@ -201,7 +201,8 @@ def test_a_tensor_stays_on_the_gpus_between_ensemble_steps(server, second, acros
     steps = [server.load_plan(plan(), f"instance_group {{ gpus: {gpu} }}") for gpu in (0, second)]
     name = server.load_chain(*steps)
     np.testing.assert_array_equal(server.infer(name, X=rows(2))["Y"], 4 * rows(2))
-    assert server.seen("copy up", "copy across", "copy down") == (1, across, 1)
+    # It is copied within its GPU out of one host, and into the next.
+    assert server.seen("copy up", "copy across", "copy down") == (1, 2 + across, 1)
 
 
 def test_concurrent_ensembles_of_graphs_keep_their_own_rows(server):
@@ -290,12 +291,19 @@ class TestBuildingFromOnnx:
             self.load(server, onnx_graph(operator="Mul"))
 
 
-def test_an_unused_gpu_gets_no_context_and_a_sticky_error_fails_liveness(tmp_path):
+def test_an_unused_gpu_gets_no_context_and_a_sticky_error_costs_only_its_host(tmp_path):
     driver = driver_with_tensorrt(tmp_path)
     with TensorRtSession(tmp_path, driver) as server:
         name = server.load_plan(plan("positives", shape=(-1,)), "instance_group { gpus: 1 }")
         assert server.infer(name, X=np.float32([1]))["Y"].tolist() == [1]
         assert server.seen("context 0", "context 1") == (0, 1)
+        with server.refused("CUDA_ERROR_ILLEGAL_ADDRESS"):
+            server.infer(name, X=np.float32([666]))
+        assert server.infer(name, X=np.float32([2]))["Y"].tolist() == [2]
+        assert server.seen("context 0", "context 1") == (0, 2)
+
+        in_server = parameter("tritoncore.process", "server")
+        name = server.load_plan(plan("positives", shape=(-1,)), in_server)
         with server.refused("CUDA_ERROR_ILLEGAL_ADDRESS"):
             server.infer(name, X=np.float32([666]))
         wait_until(lambda: not server.process.request("GET", "/v2/health/live").ok, "not live")

@@ -5,18 +5,20 @@ from time import monotonic_ns
 
 from tritoncore.backend.layout import BatchLayout
 from tritoncore.backend.request import Request
-from tritoncore.errors import as_serving_error
+from tritoncore.errors import Code, ServingError, as_serving_error
 from tritoncore.tensors import Tensor
 
 
 class Batch(list[Request]):
     """What `execute` is given: a list of requests, never empty."""
 
-    __slots__ = ("_layout", "compute_end_ns", "compute_start_ns")
+    __slots__ = ("_layout", "_running", "compute_end_ns", "compute_start_ns")
 
     def __init__(self, requests: Iterable[Request], layout: BatchLayout) -> None:
         super().__init__(requests)
         self._layout = layout
+        self._running: Request | None = None
+        """The request that `run` is running again alone."""
         # On the `time.monotonic_ns` clock. They split the execution into Triton's input, infer
         # and output stages; a backend that does not use `gather` and `scatter` may set them.
         self.compute_start_ns = 0
@@ -38,6 +40,23 @@ class Batch(list[Request]):
         for request, part in zip(self, self._layout.split(self, outputs), strict=True):
             request.respond(part)
 
+    def on_abandoned(self, stop: Callable[[], None]) -> None:
+        """Calls `stop`, on the loop, once all the callers have left or the timeout has passed.
+
+        Within `run`'s `model`, those are the callers whose inputs it was given. This takes the
+        place of the requests' `on_cancel`.
+        """
+        requests = [self._running] if self._running else self
+        staying = len(requests)
+
+        def on_cancel() -> None:
+            nonlocal staying
+            if not (staying := staying - 1):
+                stop()
+
+        for request in requests:
+            request.on_cancel(on_cancel)
+
     def run(self, model: Callable[[dict[str, Tensor]], Mapping[str, Tensor]]) -> None:
         """Gathers, calls `model`, and scatters.
 
@@ -52,5 +71,10 @@ class Batch(list[Request]):
                     request.fail(as_serving_error(error))
             else:
                 for request in self:
-                    Batch([request], self._layout).run(model)
+                    if request.cancelled:
+                        request.fail(ServingError("the request was cancelled", Code.CANCELLED))
+                    else:
+                        self._running = request
+                        Batch([request], self._layout).run(model)
+                self._running = None
             self.compute_end_ns = monotonic_ns()

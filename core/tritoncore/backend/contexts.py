@@ -56,6 +56,8 @@ class ModelContext:
     """0 for none. The server watches a plain `execute`; an async one must watch itself."""
     logger: logging.Logger
     """Writes to the server's log under the model's name."""
+    memory_limit_bytes: int = 0
+    """For each process that the model has to itself; 0 for none."""
     state: Any = None
     """What `tritoncore_model` yielded."""
     loading: Loading = field(default_factory=Loading)
@@ -74,6 +76,9 @@ class InstanceHealth(Protocol):
 
     def up(self) -> None:
         """It has recovered."""
+
+    def failing(self, reason: str) -> None:
+        """It cannot say when it will recover. Unless another instance may serve, requests fail."""
 
     def dead(self, reason: str) -> None:
         """It will not recover. When a model's last instance is dead, its queue fails."""

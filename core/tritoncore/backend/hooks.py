@@ -6,10 +6,13 @@ other hooks are optional. The server leaves the contexts in reverse, also when a
 
 It may set `MODEL_OPTIONS` to a dataclass whose fields are annotated with an `Option`. Each such
 field is then a model parameter named `tritoncore.FIELD`, which `read_options` reads.
+
+It may set `PROCESS` to where its models run unless a config says otherwise: "shared", "own" or,
+by default, "server". One that starts a process for each instance by itself sets "workers".
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
 import pluggy
@@ -56,8 +59,14 @@ class BackendHooks(Protocol):
         """
 
     @hookspec(firstresult=True)
-    def tritoncore_instance(self, instance: InstanceContext) -> AbstractContextManager[Instance]:
-        """Entered and left on the instance's own thread, which lives for all that time."""
+    def tritoncore_instance(
+        self, instance: InstanceContext
+    ) -> AbstractContextManager[Instance] | AbstractAsyncContextManager[Instance]:
+        """Entered and left on the instance's own thread, which lives for all that time.
+
+        An async context manager is entered and left on the loop instead, and needs no thread. Its
+        instance has an `async def execute`.
+        """
 
     @hookspec(firstresult=True)
     def tritoncore_batch_rule(self, model: ModelContext) -> BatchRule | None:

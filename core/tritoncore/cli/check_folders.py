@@ -33,7 +33,7 @@ def check_folders(paths: list[Path], settings: Settings, *, open_models: bool) -
 
     async def check() -> list[Checked]:
         # Backends are given an engine's services, though this one never loads a model.
-        with closing(Backends(Engine(settings), settings, {})) as backends:
+        with closing(Backends(Engine(settings), settings, {}, use_hosts=False)) as backends:
             checker = _Checker(backends, settings, open_models)
             return await asyncio.to_thread(checker.check_all, paths)
 

@@ -9,13 +9,13 @@ import sys
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 
+from tritoncore.backend.fitting import hooks_of
 from tritoncore.backend.hooks import BackendHooks
 from tritoncore.devices.cpu import cpu_limits
 from tritoncore.devices.driver import call
 from tritoncore.devices.gpus import inventory
 from tritoncore.errors import ServingError
 from tritoncore.plugins import BACKENDS
-from tritoncore.repository.hooks import hooks_of
 
 # These backends import their libraries only when a model needs them.
 _LIBRARIES = {"onnxruntime": "onnxruntime", "tensorrt": "tensorrt"}

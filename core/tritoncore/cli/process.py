@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import ctypes
 import gc
 import logging
 import os
@@ -21,8 +20,6 @@ from tritoncore.cli import stop_signals
 _GRACE_SECS = 1.5
 _CLEAN_UP_SECS = 3
 _OPEN_FILES = 65536
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 
 logger = logging.getLogger(__name__)
 
@@ -89,16 +86,6 @@ def raise_open_file_limit() -> None:
         wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
         if 0 <= soft < wanted:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def keep_freed_buffers() -> None:
-    """Stops glibc from returning each request's buffers to the kernel, to fault them in again."""
-    tuned = any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP")) for name in os.environ)
-    if sys.platform == "linux" and not tuned and "GLIBC_TUNABLES" not in os.environ:
-        with suppress(AttributeError):
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-            mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def freeze_existing_objects() -> None:

@@ -16,6 +16,7 @@ from tritoncore import logs
 from tritoncore.cli import process
 from tritoncore.cli.core_flags import add_core_flags, add_legacy_flags
 from tritoncore.cli.options import core_settings, idle_flag_warnings, log_settings
+from tritoncore.devices.heap import keep_freed_buffers
 from tritoncore.engine import Engine
 from tritoncore.errors import ServingError, invalid
 from tritoncore.flags import no_effect_warnings
@@ -67,7 +68,7 @@ def run(options: argparse.Namespace) -> NoReturn:
     for warning in (*no_effect_warnings(options), *idle_flag_warnings(settings)):
         logger.warning("%s", warning)
     process.raise_open_file_limit()
-    process.keep_freed_buffers()
+    keep_freed_buffers()
     loop = uvloop.new_event_loop()
     shutdown = process.Shutdown(loop, settings.exit_timeout_secs)
     try:

@@ -55,6 +55,8 @@ def split_names(text: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(","))))
 
 
+PROCESSES = ("shared", "own", "server")
+_PROCESS = Option("shared, own or server", str.lower, PROCESSES.__contains__)
 _TENSOR_NAMES = Option("tensor names, with commas between", split_names, bool)
 
 
@@ -68,6 +70,11 @@ class ModelOptions:
     """0 for none."""
     unload_before_reload: Annotated[bool, Option.switch()] = False
     any_rank: Annotated[tuple[str, ...], _TENSOR_NAMES] = ()
+    process: Annotated[str, _PROCESS] = ""
+    """Empty for the backend's default."""
+    memory_limit_bytes: Annotated[int, Option.whole_number(1)] = 0
+    """0 for none."""
+    stop_timeout_secs: Annotated[float, Option.seconds()] = 10
 
     @staticmethod
     def read(config: ModelConfig, settings: Settings) -> "ModelOptions":

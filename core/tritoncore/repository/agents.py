@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Protocol
 
+from tritoncore.backend.fitting import hooks_of
 from tritoncore.backend.hooks import hookspec
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError, as_serving_error, invalid
 from tritoncore.plugins import Plugins
-from tritoncore.repository.hooks import hooks_of
 
 _AGENTS = Plugins("tritoncore.repository_agents", "repository agent")
 

@@ -4,12 +4,13 @@ import asyncio
 import logging
 import threading
 from collections.abc import Coroutine, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, TypeAlias, cast
 
-from tritoncore.backend import Instance, InstanceContext, Services
+from tritoncore.backend import InstanceContext, Services
+from tritoncore.backend.fitting import InstanceLifetime, instance_lifetime
 from tritoncore.backend.loading import Loading
 from tritoncore.backend.placement import Placement, place
 from tritoncore.config import apply_defaults
@@ -183,16 +184,10 @@ class BackendModel:
 
         threads: set[int] = set()
 
-        def lifetime() -> AbstractContextManager[Instance]:
+        def lifetime() -> InstanceLifetime:
             threads.add(threading.get_ident())
             progress.threads |= threads
-            manager = self._backend.hooks.tritoncore_instance(instance=context)
-            if not isinstance(manager, AbstractContextManager):
-                raise ServingError(
-                    f"tritoncore_instance of the backend '{self._backend.context.name}' must "
-                    "return a context manager; put @contextlib.contextmanager under @hookimpl"
-                )
-            return manager
+            return instance_lifetime(self._backend.hooks, context)
 
         try:
             await runner.open(lifetime)

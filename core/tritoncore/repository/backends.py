@@ -13,13 +13,15 @@ from types import SimpleNamespace
 import pluggy
 
 from tritoncore.backend import Backend, BackendContext, BatchRule, ModelContext, Services
+from tritoncore.backend.fitting import enter_backend, hooks_of
 from tritoncore.backend.hooks import API_VERSION, BackendHooks
 from tritoncore.config.options import ModelOptions
 from tritoncore.config.schema import ModelConfig
 from tritoncore.devices.cpu import cpu_budget
 from tritoncore.errors import Code, ServingError, invalid
+from tritoncore.ipc.hosting import HostedBackend
+from tritoncore.ipc.hosting.choice import PROCESS_KEY, is_hosted
 from tritoncore.plugins import BACKENDS
-from tritoncore.repository.hooks import hooks_of
 from tritoncore.repository.paths import BATCH_STRATEGY_PATH, MODEL_DIRECTORY, is_plain_name
 from tritoncore.settings import Settings
 
@@ -46,6 +48,7 @@ class OpenBackend:
         text = self.context.config.get("default-max-batch-size", "4")
         if not text.isdecimal():
             raise invalid(f"--backend-config default-max-batch-size is '{text}', not a number")
+        options = ModelOptions.read(config, settings)
         return ModelContext(
             backend=self.context,
             name=name,
@@ -54,7 +57,8 @@ class OpenBackend:
             config=config,
             auto_complete=not settings.disable_auto_complete_config,
             default_max_batch_size=int(text),
-            execute_timeout_secs=ModelOptions.read(config, settings).execute_timeout_secs,
+            execute_timeout_secs=options.execute_timeout_secs,
+            memory_limit_bytes=options.memory_limit_bytes,
             logger=logging.getLogger("tritoncore.model." + name),
         )
 
@@ -75,17 +79,31 @@ class OpenBackend:
 class Backends:
     """Called from loading threads. A slow or broken backend holds up only its own models."""
 
-    def __init__(self, services: Services, settings: Settings, extra: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        services: Services,
+        settings: Settings,
+        extra: Mapping[str, object],
+        *,
+        use_hosts: bool = True,
+    ) -> None:
+        self._use_hosts = use_hosts
         self._services = services
         self._settings = settings
         self.plugins = replace(BACKENDS, extra=extra)
         self._cpu_budget = cpu_budget(settings.cpu_budget)
-        self._open: dict[tuple[str, str], OpenBackend] = {}
-        self._locks: dict[tuple[str, str], threading.Lock] = {}
+        self._imported: dict[str, object] = {}
+        self._open: dict[tuple[str, str, bool], OpenBackend] = {}
+        self._locks: dict[tuple[str, str, bool], threading.Lock] = {}
         self._stack = ExitStack()
 
     def open(self, config: ModelConfig) -> OpenBackend:
-        key = config.backend, self._plugin_name(config)
+        name, plugin_name = config.backend, self._plugin_name(config)
+        options = ModelOptions.read(config, self._settings)
+        hosted = is_hosted(
+            config, options, self._import(plugin_name), self._given(name, plugin_name)
+        )
+        key = name, plugin_name, hosted and self._use_hosts
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._open:
                 self._open[key] = self._enter(*key)
@@ -101,7 +119,7 @@ class Backends:
         name = config.backend
         if config.runtime.endswith(".py"):
             return "python"
-        if (name, name) in self._open or name in self.plugins.names():
+        if name in self._imported or name in self.plugins.names():
             return name
         if (
             is_plain_name(name)
@@ -110,34 +128,39 @@ class Backends:
             return "python"
         raise self._missing(name)
 
-    def _enter(self, name: str, plugin_name: str) -> OpenBackend:
-        what = self.plugins.describe(plugin_name)
-        plugin = self.plugins.load(plugin_name)
-        if plugin is None:
-            raise self._missing(plugin_name)
-        hooks = hooks_of(plugin, BackendHooks, "tritoncore_instance", what)
+    def _import(self, plugin_name: str) -> object:
+        if plugin_name not in self._imported:
+            plugin = self.plugins.load(plugin_name)
+            if plugin is None:
+                raise self._missing(plugin_name)
+            self._imported[plugin_name] = plugin
+        return self._imported[plugin_name]
+
+    def _given(self, name: str, plugin_name: str) -> dict[str, str]:
         given = self._settings.backend_config
+        return {
+            "min-compute-capability": str(self._settings.min_supported_compute_capability),
+            **given.get("", {}),
+            **given.get(plugin_name, {}),
+            **given.get(name, {}),
+        }
+
+    def _enter(self, name: str, plugin_name: str, hosted: bool) -> OpenBackend:
+        what, given = self.plugins.describe(plugin_name), self._given(name, plugin_name)
+        plugin = self._import(plugin_name)
+        hooks = hooks_of(plugin, BackendHooks, "tritoncore_instance", what)
+        if hosted:
+            proxy = HostedBackend(self.plugins, plugin_name, given, self._settings)
+            hooks = hooks_of(proxy, BackendHooks, "tritoncore_instance", what)
         context = BackendContext(
             name=name,
-            config={
-                "min-compute-capability": str(self._settings.min_supported_compute_capability),
-                **given.get("", {}),
-                **given.get(plugin_name, {}),
-                **given.get(name, {}),
-            },
+            config={key: value for key, value in given.items() if key != PROCESS_KEY},
             directory=Path(self._settings.backend_directory).absolute(),
             cpu_budget=self._cpu_budget,
             services=self._services,
             logger=logging.getLogger("tritoncore.backend." + name),
         )
-        with ExitStack() as stack:
-            lifetime = hooks.tritoncore_backend(backend=context)
-            traits = Backend() if lifetime is None else stack.enter_context(lifetime)
-            if not isinstance(traits, Backend):
-                raise ServingError(f"tritoncore_backend of {what} must yield a Backend")
-            context.state = traits.state
-            self._stack.push(stack.pop_all())
-        return OpenBackend(context, traits, hooks)
+        return OpenBackend(context, enter_backend(hooks, context, self._stack, what), hooks)
 
     def _missing(self, name: str) -> ServingError:
         if name in _OUR_PLUGINS:

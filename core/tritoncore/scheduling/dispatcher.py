@@ -180,7 +180,7 @@ class Dispatcher:
             up = [each for each in self.instances if each.is_up]
             self._free = {each: None for each in up if len(each.executions) < each.concurrency}
             self.policy.set_instances(up, now)
-            if any(not each.is_dead for each in self.instances):
+            if any(not (each.is_dead or each.is_failing) for each in self.instances):
                 self._refusal = ""
             else:
                 self._refusal = self.unready_reason() or "it has been unloaded"

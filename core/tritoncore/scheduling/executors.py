@@ -1,6 +1,7 @@
 """The two places where `execute` can run: the instance's own thread, or tasks on the loop."""
 
 import asyncio
+import inspect
 import logging
 import sys
 import threading
@@ -8,11 +9,12 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from queue import SimpleQueue
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tritoncore.backend.batch import Batch
+from tritoncore.backend.fitting import InstanceLifetime
 from tritoncore.backend.hooks import Instance
 from tritoncore.errors import ServingError, as_serving_error
 from tritoncore.scheduling.execution import Execution
@@ -20,14 +22,21 @@ from tritoncore.scheduling.mailbox import Mailbox
 
 logger = logging.getLogger(__name__)
 
-Enter: TypeAlias = Callable[[], AbstractContextManager[Instance]]
+Enter: TypeAlias = Callable[[], InstanceLifetime]
 Begin: TypeAlias = Callable[[Execution], Batch]
 Conclude: TypeAlias = Callable[[Execution, BaseException | None], None]
 """Called once for each execution, with what it raised."""
 
 
+class _ForLoop(NamedTuple):
+    lifetime: AbstractAsyncContextManager[Instance]
+
+
 class InstanceThread:
-    """Every instance is opened and closed on a thread of its own. A plain `execute` runs there."""
+    """Every instance is opened and closed on a thread of its own. A plain `execute` runs there.
+
+    If its hook gives an async context manager, the loop takes that over and the thread ends.
+    """
 
     def __init__(self, name: str, begin: Begin, conclude: Conclude) -> None:
         self._name = name
@@ -36,9 +45,10 @@ class InstanceThread:
         self._inbox: SimpleQueue[Execution | None] = SimpleQueue()
         self._closed: Future[None] = Future()
         self._ident = 0
+        self._on_loop = AsyncExitStack()
 
     async def open(self, enter: Enter) -> Instance:
-        opened: Future[Instance] = Future()
+        opened: Future[Any] = Future()
         opened.set_running_or_notify_cancel()
         self._closed.set_running_or_notify_cancel()
         # A daemon, so that a stuck model cannot keep the process from exiting.
@@ -46,7 +56,13 @@ class InstanceThread:
             target=self._live, args=(enter, opened), name=f"instance {self._name}", daemon=True
         ).start()
         try:
-            return await asyncio.wrap_future(opened)
+            instance: Instance = await asyncio.wrap_future(opened)
+            if isinstance(instance, _ForLoop):
+                instance = await self._on_loop.enter_async_context(instance.lifetime)
+                if not inspect.iscoroutinefunction(instance.execute):
+                    await self._on_loop.aclose()
+                    raise ServingError("an instance that opens on the loop needs an async execute")
+            return instance
         except BaseException:
             self.stop()
             raise
@@ -59,14 +75,22 @@ class InstanceThread:
 
     async def wait_closed(self) -> None:
         await asyncio.wrap_future(self._closed)
+        try:
+            await self._on_loop.aclose()
+        except Exception:
+            logger.exception("Instance '%s' failed to close", self._name)
 
     def stack(self) -> str:
         return "".join(traceback.format_stack(sys._current_frames().get(self._ident)))
 
-    def _live(self, enter: Enter, opened: Future[Instance]) -> None:
+    def _live(self, enter: Enter, opened: Future[Any]) -> None:
         self._ident = threading.get_ident()
         try:
-            with enter() as instance:
+            lifetime = enter()
+            if not isinstance(lifetime, AbstractContextManager):
+                opened.set_result(_ForLoop(lifetime))
+                return
+            with lifetime as instance:
                 execute = instance.execute
                 opened.set_result(instance)
                 while (execution := self._inbox.get()) is not None:

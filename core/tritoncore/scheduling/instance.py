@@ -41,6 +41,8 @@ class InstanceRunner:
         self.concurrency = 1
         self.is_up = True
         self.is_dead = False
+        self.is_failing = False
+        """It may yet recover, but no request should wait for that."""
         self.retiring = False
         self._reason = self._not_ready = ""
         self.claim: Claim | None = None
@@ -76,14 +78,24 @@ class InstanceRunner:
             await self._thread.wait_closed()
 
     def down(self, reason: str) -> None:
+        self.is_failing = False
         self._set_health(False, reason)
 
     def up(self) -> None:
+        self.is_failing = False
         self._set_health(not self.is_dead, self._reason)
+
+    def failing(self, reason: str) -> None:
+        self.is_failing = True
+        self._set_health(False, reason)
 
     def dead(self, reason: str) -> None:
         self.is_dead = True
         self._set_health(False, reason)
+        instances = self.dispatcher.instances if self.dispatcher else []
+        can_reload = self._runtime.settings.model_control_mode != "none"
+        if self in instances and not can_reload and all(each.is_dead for each in instances):
+            self._runtime.report_fatal(reason)
 
     def set_ready(self, ready: bool, reason: str = "") -> None:
         self._not_ready = "" if ready else reason or f"instance '{self.name}' is not ready"

@@ -1,7 +1,7 @@
 """The Python backend: runs each instance of a `model.py` in a process of its own."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractAsyncContextManager, closing, contextmanager
 
 from tritoncore.backend import (
     Allocator,
@@ -19,6 +19,7 @@ from tritoncore_python.options import BackendOptions, ModelOptions
 
 API_VERSION = 1
 MODEL_OPTIONS = ModelOptions
+PROCESS = "workers"
 
 
 @hookimpl
@@ -53,12 +54,5 @@ def tritoncore_allocator(model: ModelContext) -> Allocator | None:
 
 
 @hookimpl
-@contextmanager
-def tritoncore_instance(instance: InstanceContext) -> Iterator[Instance]:
-    model: PythonModel = instance.model.state
-    python_instance = PythonInstance(instance, model)
-    try:
-        model.on_loop(python_instance.start())
-        yield python_instance
-    finally:
-        model.on_loop(python_instance.stop())
+def tritoncore_instance(instance: InstanceContext) -> AbstractAsyncContextManager[Instance]:
+    return PythonInstance(instance, instance.model.state).running()

@@ -1,24 +1,20 @@
-"""One instance of a Python model: it keeps a worker running. For the server's loop only."""
+"""One instance of a Python model, which has a worker to itself. For the server's loop only."""
 
 import asyncio
 import json
-import time
 
-from tritoncore.backend import Batch, Code, InstanceContext, ServingError, config_to_dict
+from tritoncore.backend import InstanceContext, config_to_dict
+from tritoncore.ipc import Child, ChildInstance, Execution
+from tritoncore.ipc.portable import wire
 from tritoncore_python.model import PythonModel
-from tritoncore_python.worker import Worker
-from tritoncore_worker import wire
 
-_FIRST_DELAY_SECS = 0.25
-_LONGEST_DELAY_SECS = 8.0
-_STABLE_SECS = 30.0
-"""A worker that has lived this long, or has finished a batch, is not in a crash loop."""
+STUCK_SECS = 60
+"""An instance counts as stuck when it is still busy this long after its callers have left."""
 
 
-class PythonInstance:
+class PythonInstance(ChildInstance):
     def __init__(self, context: InstanceContext, model: PythonModel) -> None:
-        self.max_concurrency = 1
-        self._context = context
+        super().__init__(context, model.backend_options.restart_attempts)
         self._model = model
         self._logger = context.model.logger
         self._launch = model.launch(context.model_file, context.threads)
@@ -28,61 +24,68 @@ class PythonInstance:
             self._launch.settings["only_gpu"] = (
                 context.device_id if context.device_id is not None else -1
             )
-        self._worker: Worker | None = None
-        self._restarter: asyncio.Task[None] | None = None
-        self._not_restarting = asyncio.Event()
+        self._newest: Child | None = None
+        """It may still be initializing."""
+        self._readiness = True, ""
+        """What the model's `is_ready` last said."""
 
-    async def execute(self, requests: Batch) -> None:
-        delivered = False
-        while not delivered:
-            if not self._not_restarting.is_set():
-                await self._not_restarting.wait()
-            worker = self._worker
-            if worker is None or not worker.usable:
-                message = f"the process of model '{self._context.model.name}' is not running"
-                raise ServingError(message, Code.UNAVAILABLE)
-            delivered = await worker.executions.start(requests).free
-
-    async def start(self) -> None:
-        await self._start_worker()
-        self._restarter = asyncio.create_task(self._keep_running())
-
-    async def stop(self) -> None:
-        if self._worker:
-            self._worker.on_lost = lambda: None
-        if self._restarter:
-            self._restarter.cancel()
-            await asyncio.wait([self._restarter])
-        if self._worker:
-            await self._worker.finalize(self._model.backend_options.finalize_timeout_secs)
-
-    async def _start_worker(self) -> None:
-        worker = await self._model.start_worker(self._launch)
-        worker.link.handlers[wire.READINESS] = self._on_readiness
-        worker.executions.uses_gpu = self._context.kind != "CPU"
+    async def open(self) -> Child:
+        self._newest = worker = await self._model.start_worker(self._launch)
+        worker.link.handlers[wire.HEALTH] = self._on_readiness
         try:
-            limit = self._model.options.initialize_timeout_secs
-            is_async = await worker.command("initialize", self._arguments(), limit)
+            is_async = await self._model.command(worker, "initialize", self._arguments())
         except BaseException:
             await worker.kill()
             raise
-        if self._worker:
+        if self.child:
             # Only now, so that counters which both workers have asked for keep their values.
-            self._worker.services.close_metrics()
+            self.child.services.close_metrics()
         else:
             self._allow_overlap(is_async)
-        self._worker = worker
-        worker.on_lost = self._on_lost
-        self._not_restarting.set()
+        worker.on_end = self._log_end
         threads = self._launch.variables["OMP_NUM_THREADS"]
         self._logger.info(
             "instance '%s' runs in process %d, with OMP_NUM_THREADS=%s",
-            *(self._context.name, worker.pid, threads),
+            *(self.context.name, worker.pid, threads),
         )
+        return worker
+
+    async def close(self, child: Child) -> None:
+        child.on_end = lambda *_: None
+        await child.finalize(self._model.backend_options.finalize_timeout_secs)
+
+    def log_stack(self) -> None:
+        if self._newest:
+            self._newest.log_stacks()
+
+    def on_overdue(self, execution: Execution) -> None:
+        assert self.child
+        self._model.give_up(self.child, "execute", self.timeout_secs)
+
+    def on_abandoned(self, execution: Execution) -> None:
+        limit = self._model.options.stop_timeout_secs
+        loop = asyncio.get_running_loop()
+        execution.timers += (loop.call_later(limit or STUCK_SECS, self._on_stuck, execution),)
+
+    def _on_stuck(self, execution: Execution) -> None:
+        assert self.child
+        if limit := self._model.options.stop_timeout_secs:
+            self._model.give_up(self.child, "an execute that nobody waited for", limit)
+        elif self.max_concurrency == 1 and not execution.free.done():
+            reason = f"instance '{self.context.name}' is busy {STUCK_SECS} s after its callers left"
+            self._logger.warning("%s; its stack follows", reason)
+            self.child.log_stacks()
+            # A load replaces a model that is not ready.
+            health = self.context.health
+            health.set_ready(False, reason)
+            execution.free.add_done_callback(lambda _: health.set_ready(*self._readiness))
+
+    def _log_end(self, fate: str, _: object) -> None:
+        self._logger.error("the process of instance '%s' %s", self.context.name, fate)
 
     def _allow_overlap(self, is_async: bool) -> None:
         wanted = self._model.options.max_concurrent_executes
-        config = self._context.model.config
+        config = self.context.model.config
         if wanted == 1:
             return
         if not is_async:
@@ -95,7 +98,7 @@ class PythonInstance:
         self._logger.warning("tritoncore.max_concurrent_executes has no effect: %s", why)
 
     def _arguments(self) -> dict[str, str]:
-        context, model = self._context, self._context.model
+        context, model = self.context, self.context.model
         return {
             "model_config": json.dumps(config_to_dict(model.config)),
             "model_instance_kind": context.kind,
@@ -106,38 +109,8 @@ class PythonInstance:
             "model_name": model.name,
         }
 
-    def _on_readiness(self, ready: bool, reason: str) -> None:
+    def _on_readiness(self, _: str, state: tuple[bool, str]) -> None:
+        ready, reason = self._readiness = state
         if not ready:
-            self._logger.warning("instance '%s' is not ready: %s", self._context.name, reason)
-        self._context.health.set_ready(ready, reason)
-
-    def _on_lost(self) -> None:
-        self._not_restarting.clear()
-        self._context.health.down(f"the process of instance '{self._context.name}' has ended")
-
-    async def _keep_running(self) -> None:
-        delay = 0.0
-        while self._worker:
-            worker, since = self._worker, time.monotonic()
-            if not worker.usable:
-                self._on_lost()
-            fate = await asyncio.shield(worker.ended)
-            reason = f"the process of instance '{self._context.name}' {fate}"
-            self._logger.error("%s", reason)
-            self._context.health.down(reason)
-            if worker.executions.completed or time.monotonic() - since > _STABLE_SECS:
-                delay = 0.0
-            for _ in range(self._model.backend_options.restart_attempts):
-                await asyncio.sleep(delay)
-                delay = min(max(2 * delay, _FIRST_DELAY_SECS), _LONGEST_DELAY_SECS)
-                try:
-                    await self._start_worker()
-                    break
-                except Exception as error:
-                    reason = f"instance '{self._context.name}' {fate} and cannot restart: {error}"
-                    self._logger.error("%s", reason)
-            else:
-                self._context.health.dead(reason)
-                self._not_restarting.set()
-                return
-            self._context.health.up()
+            self._logger.warning("instance '%s' is not ready: %s", self.context.name, reason)
+        self.context.health.set_ready(ready, reason)

@@ -3,12 +3,13 @@
 import ast
 import asyncio
 import json
-from collections.abc import Coroutine
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+import tritoncore_worker
 from tritoncore.backend import (
     Code,
     ModelContext,
@@ -16,14 +17,11 @@ from tritoncore.backend import (
     config_to_dict,
     parse_config_json,
 )
+from tritoncore.ipc import Child, InputMemory, Launch, during_load, on_loop, portable
 from tritoncore_python.environments import Environments
-from tritoncore_python.input_memory import InputMemory
 from tritoncore_python.options import BackendOptions, ModelOptions
-from tritoncore_python.process import Launch
-from tritoncore_python.worker import Worker
 
-T = TypeVar("T")
-
+_BOOT = Path(tritoncore_worker.__file__).with_name("boot.py")
 _THREAD_POOLS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -49,21 +47,20 @@ class PythonModel:
         self.backend_options = shared.options
         self.options = ModelOptions.read(context)
         self.directory = context.directory.absolute()
-        self._spare: Worker | None = None
+        self._spare: tuple[Launch, Child] | None = None
+        """The worker that completed the config."""
         self._stack = ExitStack()
         self._environment = self._stack.enter_context(
             shared.environments.use(self.options.environment, self.directory.parent)
         )
         self.input_memory = InputMemory(context.backend.services.loop)
 
-    def on_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self.context.backend.services.loop).result()
-
     def launch(self, model_file: Path, threads: int) -> Launch:
         backend = self.context.backend
         file, root = self._code(model_file)
         variables = self._environment.variables()
         variables.setdefault("PYTHONIOENCODING", "utf-8:backslashreplace")
+        variables["TRITONCORE_PORTABLE_IPC"] = str(Path(portable.__file__).parent)
         # The other libraries fall back on OpenMP's variable, so a user who set it has set them all.
         if "OMP_NUM_THREADS" not in variables:
             for name in _THREAD_POOLS:
@@ -76,7 +73,7 @@ class PythonModel:
             "device_inputs": self.options.device_inputs,
             "window_bytes": backend.services.stream_window.nbytes,
         }
-        return Launch(self._environment.command(), variables, settings)
+        return Launch([*self._environment.command(), "-u", str(_BOOT)], variables, settings)
 
     def _code(self, model_file: Path) -> tuple[Path, Path]:
         """The file that defines the model's class, and the folder that is its code's root."""
@@ -110,31 +107,63 @@ class PythonModel:
         # If this guess is right, the same process goes on to be the first instance.
         count = sum(group.count or 1 for group in config.instance_group) or 1
         launch = self.launch(model_file, max(1, self.context.backend.cpu_budget // count))
-        text = self.on_loop(self._ask_for_config(launch, json.dumps(config_to_dict(config))))
+        ask = partial(self._ask_for_config, launch, json.dumps(config_to_dict(config)))
+        services = self.context.backend.services
+        text = on_loop(services, during_load(self.context, ask, self._log_spare_stacks))
         if text is not None:
             config.CopyFrom(parse_config_json(text))
 
     async def _ask_for_config(self, launch: Launch, config: str) -> str | None:
-        self._spare = await Worker.start(launch, self.input_memory, self.context)
-        limit = self.options.initialize_timeout_secs
-        completed: str | None = await self._spare.command("complete", config, limit)
+        self._spare = launch, await self.start_worker(launch)
+        completed: str | None = await self.command(self._spare[1], "auto_complete_config", config)
         return completed
 
-    async def start_worker(self, launch: Launch) -> Worker:
+    def _log_spare_stacks(self) -> None:
+        if self._spare:
+            self._spare[1].log_stacks()
+
+    async def start_worker(self, launch: Launch) -> Child:
         spare, self._spare = self._spare, None
-        if spare and spare.usable and spare.launch == launch:
-            return spare
+        if spare and spare[1].usable and spare[0] == launch:
+            return spare[1]
         if spare:
-            await spare.kill()
-        return await Worker.start(launch, self.input_memory, self.context)
+            await spare[1].kill()
+        context = self.context
+        worker = await Child.start(
+            launch, self.input_memory, context.backend.services, context.logger
+        )
+        if context.memory_limit_bytes:
+            worker.process.limit_memory(context.memory_limit_bytes)
+        return worker
+
+    async def command(self, worker: Child, step: str, argument: object) -> Any:
+        """Runs a step of the load, within the model's timeout."""
+        limit = self.options.initialize_timeout_secs
+        try:
+            async with asyncio.timeout(limit or None):
+                return await worker.command(step, argument)
+        except TimeoutError:
+            self.give_up(worker, step, limit)
+        await asyncio.shield(worker.ended)
+        raise ServingError(
+            f"{step} ran past its timeout of {limit:g} s "
+            "(tritoncore.initialize_timeout_secs); the log shows where it was"
+        )
+
+    def give_up(self, worker: Child, step: str, limit: float) -> None:
+        if worker.usable:
+            message = "%s has run past its timeout of %g s; its stack follows"
+            self.context.logger.error(message, step, limit)
+            worker.log_stacks()
+            worker.replace(f"{step} ran past its timeout of {limit:g} s")
 
     def close(self) -> None:
         with self._stack:
-            self.on_loop(self._close())
+            on_loop(self.context.backend.services, self._close())
 
     async def _close(self) -> None:
         if self._spare:
-            await self._spare.kill()
+            await self._spare[1].kill()
         self.input_memory.close()
 
 

@@ -13,6 +13,7 @@ from tritoncore.backend import (
     ServingError,
     read_options,
 )
+from tritoncore.ipc import restart_attempts
 
 _ON_DEMAND = "shared memory is anonymous, and grows and shrinks as needed"
 _NO_EFFECT = {
@@ -36,7 +37,7 @@ _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 @dataclass(frozen=True)
 class BackendOptions:
     finalize_timeout_secs: int
-    restart_attempts: int
+    restart_attempts: int | None
 
     @staticmethod
     def read(backend: BackendContext) -> "BackendOptions":
@@ -45,7 +46,7 @@ class BackendOptions:
             backend.logger.warning("--backend-config %s has no effect: %s", key, why)
         return BackendOptions(
             finalize_timeout_secs=_count(backend.config, "stub-timeout-seconds", 30, 1),
-            restart_attempts=_count(backend.config, "restart-attempts", 5, 0),
+            restart_attempts=restart_attempts(backend),
         )
 
 
@@ -56,6 +57,8 @@ class ModelOptions:
     max_concurrent_executes: Annotated[int, Option.whole_number(1)] = 1
     initialize_timeout_secs: Annotated[float, Option.seconds()] = 0
     """0 for none."""
+    stop_timeout_secs: Annotated[float, Option.seconds()] = 0
+    """0 for none: most Python models never look whether their callers have left."""
     isolate_gpu: Annotated[bool, Option.switch()] = False
 
     @staticmethod

@@ -19,14 +19,14 @@ from triton_python_backend_utils import (
 )
 from triton_python_backend_utils._cuda import DeviceArray
 from triton_python_backend_utils._datatypes import BYTES
+from tritoncore.ipc.portable import wire
+from tritoncore.ipc.portable.channel import Channel
+from tritoncore.ipc.portable.wire import Message
 
-from . import wire
-from .channel import Channel
 from .codec import fetch_lent, pack_tensors, unpack_response, weight
 from .devices import Lent
 from .executor import origin
 from .senders import running_loop
-from .wire import Message
 
 if TYPE_CHECKING:
     import asyncio
@@ -103,7 +103,7 @@ class Calls:
         self._channel.send((wire.CALL, call.number, origin.get(), streamed, fields))
         return call
 
-    def _receive(self, number: int, result: Message, final: bool) -> None:
+    def _receive(self, number: int, result: Message, final: bool, version: str) -> None:
         # Unpacked even if nobody wants it, since dropping the arrays is what frees their memory.
         response = unpack_response(result, self._channel.inbound)
         call = self._open.get(number)

@@ -18,13 +18,17 @@ from triton_python_backend_utils import (
 )
 from triton_python_backend_utils._datatypes import BYTES, STORAGE, byte_strings
 from triton_python_backend_utils._errors import printable
+from tritoncore.ipc.portable.arena import Inbound, Outbound
+from tritoncore.ipc.portable.wire import (
+    BYTES_ELEMENT_OVERHEAD,
+    INLINE_BYTES,
+    RESPONSE_OVERHEAD,
+    Message,
+)
 
-from .arena import Inbound, Outbound
 from .devices import Lent, hand_over
-from .wire import INLINE_BYTES, RESPONSE_OVERHEAD, Message
 
 _new = object.__new__
-_BYTES_ELEMENT_OVERHEAD = 48  # A `bytes` object's header and the pointer to it.
 
 
 def unpack_tensors(packed: list[Message], arena: Inbound) -> list[Tensor]:
@@ -99,7 +103,7 @@ def weight(packed: list[Message]) -> int:
         if type(data) is bytes:
             total += len(data)
         elif number == BYTES:
-            total += sum(map(len, data)) + _BYTES_ELEMENT_OVERHEAD * len(data)
+            total += sum(map(len, data)) + BYTES_ELEMENT_OVERHEAD * len(data)
         else:
             size = STORAGE[number].itemsize
             for extent in shape:
@@ -113,8 +117,14 @@ def unpack_response(result: Message, arena: Inbound) -> InferenceResponse:
     response = _new(InferenceResponse)
     response._tensors = unpack_tensors(tensors, arena)
     response._parameters = parameters
-    response._error = TritonError(*error) if error else None
+    response._error = unpack_error(error) if error else None
     return response
+
+
+def unpack_error(error: tuple[str, int]) -> TritonError:
+    """The server's further codes all name a caller's mistake."""
+    message, code = error
+    return TritonError(message, code if code <= TritonError.CANCELLED else TritonError.INVALID_ARG)
 
 
 def failure(message: str, code: int = TritonError.INTERNAL) -> Message:

@@ -13,14 +13,14 @@ from triton_python_backend_utils import (
     InferenceResponse,
     Logger,
 )
+from tritoncore.ipc.portable import wire
+from tritoncore.ipc.portable.channel import Channel
+from tritoncore.ipc.portable.wire import Message
 
-from . import wire
-from .channel import Channel
 from .codec import describe, failure, fetch_lent, format_traceback, unpack_tensors
 from .devices import Lent
 from .outputs import OutputPacker
 from .senders import Sender, Senders
-from .wire import Message
 
 origin: ContextVar[tuple[int, list[int]]] = ContextVar("origin", default=(0, []))
 """The execution that this code runs for, and its streams' keys. They are a call's parents."""
@@ -135,8 +135,6 @@ class Executor:
             if type(returned) is not list and isinstance(returned, Awaitable):
                 returned = resolve(returned)
             results = self._results(self._batches[number], returned)
-        except SystemExit:
-            raise
         except BaseException as exception:
             results = self._fail_by(self._batches[number], exception)
         returned = None
@@ -145,8 +143,6 @@ class Executor:
     async def run_async(self, number: int) -> None:
         try:
             results = self._results(self._batches[number], await self._call(number))
-        except SystemExit:
-            raise
         except BaseException as exception:
             results = self._fail_by(self._batches[number], exception)
         self._finish(number, results)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from triton_python_backend_utils import (
     InferenceResponseSender,
     Logger,
-    TritonError,
     TritonModelException,
 )
+from tritoncore.ipc.portable import wire
+from tritoncore.ipc.portable.channel import Channel
 
-from . import wire
 from .calls import Calls
-from .channel import Channel
+from .codec import unpack_error
 
 _FROM_FINALIZERS = ("close_metric", "drop_tensor")
 
@@ -23,20 +22,11 @@ class ServerHost(Calls):
     def __init__(self, channel: Channel, model_dir: str, spill_bytes: int) -> None:
         super().__init__(channel, spill_bytes)
         self.model_dir = model_dir
-        self._questions = itertools.count(1)
-        self._answers: dict[int, tuple[Any, Any]] = {}
-        channel.handlers[wire.ANSWER] = self._answered
-
-    def _answered(self, number: int, value: Any, error: Any) -> None:
-        self._answers[number] = value, error
 
     def ask(self, service: str, *arguments: Any) -> Any:
-        number = next(self._questions)
-        self._channel.send((wire.ASK, number, service, arguments))
-        self._channel.wait(lambda: number in self._answers)
-        value, error = self._answers.pop(number)
+        value, error = self._channel.ask(service, arguments)
         if error:
-            raise TritonModelException(TritonError(*error))
+            raise TritonModelException(unpack_error(error))
         return value
 
     def tell(self, service: str, *arguments: Any) -> None:

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import atexit
-import faulthandler
 import inspect
 import json
 import os
-import signal
 import sys
 import threading
 import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from triton_python_backend_utils import Logger, ModelConfig, TritonModelException, _host
+from tritoncore.ipc.portable import lifetime, wire
+from tritoncore.ipc.portable.channel import Channel
+from tritoncore.ipc.portable.wire import Message
 
-from . import devices, wire
-from .channel import Channel
+from . import devices
 from .codec import describe, format_traceback
 from .executor import Executor
 from .host import ServerHost
 from .loader import load_model_class
 from .senders import running_loop
-from .wire import Message
 
 if TYPE_CHECKING:
     import asyncio
@@ -47,7 +44,7 @@ class Worker:
         self._class: Any = None
         self._model: Any = None
         self._executor: Executor
-        self._commands: deque[tuple[str, Any]] = deque()
+        self._commands: deque[tuple[int, str, Message]] = deque()
         self._batches: deque[int] = deque()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._is_async = False
@@ -83,8 +80,8 @@ class Worker:
         while not self._commands:
             loop.run_forever()
 
-    def _on_command(self, name: str, argument: Any) -> None:
-        self._commands.append((name, argument))
+    def _on_command(self, number: int, name: str, arguments: Message) -> None:
+        self._commands.append((number, name, arguments))
         if self._is_async and self._loop:
             self._loop.call_soon_threadsafe(self._loop.stop)
 
@@ -133,17 +130,17 @@ class Worker:
             return self._event_loop().run_until_complete(value)
         return value
 
-    def _obey(self, name: str, argument: Any) -> None:
-        commands: dict[str, Callable[[Any], Any]] = {
-            "complete": self._complete,
+    def _obey(self, number: int, name: str, arguments: Message) -> None:
+        commands: dict[str, Callable[..., Any]] = {
+            "auto_complete_config": self._complete,
             "initialize": self._initialize,
             "finalize": self._finalize,
         }
         try:
-            self._channel.send((wire.OUTCOME, commands[name](argument), None))
-        except Exception as exception:
+            self._channel.send((wire.OUTCOME, number, commands[name](*arguments), None))
+        except (Exception, SystemExit) as exception:
             Logger.log_error(format_traceback(exception))
-            self._channel.send((wire.OUTCOME, None, describe(exception, str(self._root))))
+            self._channel.send((wire.OUTCOME, number, None, describe(exception, str(self._root))))
 
     def _model_class(self) -> Any:
         if self._class is None:
@@ -187,7 +184,7 @@ class Worker:
             self._event_loop()
         if callable(getattr(model, "is_ready", None)):
             state = self._readiness()
-            self._channel.send((wire.READINESS, *state))
+            self._channel.send((wire.HEALTH, "set_ready", state))
             threading.Thread(target=self._watch_readiness, args=[state], daemon=True).start()
         return self._is_async
 
@@ -213,57 +210,30 @@ class Worker:
         while not self._finalizing.wait(_READINESS_INTERVAL_SECS):
             before, state = state, self._readiness()
             if state != before:
-                self._channel.send((wire.READINESS, *state))
+                self._channel.send((wire.HEALTH, "set_ready", state))
 
-    def _finalize(self, _: None) -> None:
+    def _finalize(self) -> None:
         self._finalizing.set()
         if hasattr(self._model, "finalize"):
             self._resolve(self._model.finalize())
 
 
-def _end_with_server(lifeline: int) -> None:
-    """The portable way. On Linux the kernel does it first, even if a thread hogs the GIL."""
-    with suppress(OSError):
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-
 def _leave_worker() -> None:
-    """A forked child shares the sockets but must never use them, and ends like any process."""
+    """A forked child shares the sockets but must never use them."""
     vars(_host).pop("current", None)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _exit(status: int) -> NoReturn:
-    """Without waiting for the model's threads, which nothing would ever stop."""
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    os._exit(status)
 
 
 def main() -> NoReturn:
-    settings = json.loads(sys.argv.pop(1))
-    *connection, lifeline = settings["descriptors"]
-    for descriptor in settings["descriptors"]:
-        os.set_inheritable(descriptor, False)
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR2)
-    # systemd sends SIGTERM to every process at once, and the server still has requests to finish.
-    # A handler, unlike SIG_IGN, is not passed on to the programs that a model runs.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    threading.Thread(target=_end_with_server, args=[lifeline], daemon=True).start()
-
-    channel = Channel(*connection)
+    channel, settings = lifetime.connect()
     os.register_at_fork(after_in_child=_leave_worker)
     try:
         Worker(channel, settings).serve()
     except SystemExit as request:
         if not isinstance(request.code, (int, type(None))):
             print(request.code, file=sys.stderr)
-        _exit(request.code if isinstance(request.code, int) else int(request.code is not None))
+        code = request.code
+        lifetime.exit_now(code if isinstance(code, int) else int(code is not None))
     except BaseException:
         traceback.print_exc()
-        _exit(1)
-    _exit(0)
+        lifetime.exit_now(1)
+    lifetime.exit_now(0)

@@ -7,10 +7,10 @@ from typing import Any
 
 from triton_python_backend_utils import InferenceResponse, Logger, Tensor
 from triton_python_backend_utils._datatypes import NAMES
+from tritoncore.ipc.portable.arena import Outbound
+from tritoncore.ipc.portable.wire import Message
 
-from .arena import Outbound
 from .codec import failure, pack_tensors
-from .wire import Message
 
 _MOST_WARNINGS = 4096
 

@@ -13,12 +13,12 @@ from triton_python_backend_utils import (
     InferenceResponseSender,
     TritonModelException,
 )
+from tritoncore.ipc.portable import wire
+from tritoncore.ipc.portable.channel import Channel
+from tritoncore.ipc.portable.wire import Message
 
-from . import wire
-from .channel import Channel
 from .codec import discard, failure, weight
 from .outputs import OutputPacker
-from .wire import Message
 
 if TYPE_CHECKING:
     from .executor import ServedRequest

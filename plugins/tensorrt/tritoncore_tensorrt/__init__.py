@@ -10,6 +10,7 @@ from tritoncore_tensorrt.library import Library
 from tritoncore_tensorrt.model import PLAN_FILENAME, Model
 
 API_VERSION = 1
+PROCESS = "shared"
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""The messages between the server and a worker, and their framing on the socket.
+"""The messages between the server and a child, and their framing on the socket.
 
 A frame is a length and a marshalled list of messages. A message is a tuple that starts with its
 kind, and holds only exact built-in types. Some parts recur:
@@ -8,7 +8,8 @@ kind, and holds only exact built-in types. Some parts recur:
     error    (message, code number)
     result   (tensors, parameters or None, error or None)
 
-A request is known by its `key`, an execution and a call by their `number`.
+A request is known by its `key`; an execution, a call and a command by their `number`. What stands
+in angle brackets below is only for hosts.
 """
 
 from __future__ import annotations
@@ -20,26 +21,28 @@ from typing import Any
 
 Message = tuple[Any, ...]
 
-# To the worker.
-COMMAND = 0  # name, argument: "complete", "initialize" or "finalize", answered by OUTCOME
-EXECUTE = 1  # number, [(key, id, tensors, output names, parameters, rarer fields or None)]
+# To the child.
+COMMAND = 0  # number, name, arguments: a step of a model's life, answered by OUTCOME
+# number, [(key, id, tensors, output names, parameters, rarer fields or None)], <instance, details>
+EXECUTE = 1
 CANCEL = 2  # key
 CREDIT = 3  # key, responses, bytes
-CALL_RESPONSE = 4  # number, result, final
+CALL_RESPONSE = 4  # number, result, final, model version
 ANSWER = 5  # number, value, error
 SHOW_TASKS = 6
 
 # To the server.
-OUTCOME = 10  # value, error
-EXECUTED = 11  # number, [result, RESCHEDULE, or None where a sender answers]
+STARTED = 9
+OUTCOME = 10  # number, value, error
+EXECUTED = 11  # number, [result, RESCHEDULE, or None where a RESPONSE answers], <compute times>
 YIELDED = 12  # number: an async execute is still running, but the next may start
 RESPONSE = 13  # key, result or None, final, bytes
-CALL = 14  # number, (execution's number, its keys), streamed, the request's fields
+CALL = 14  # number, (execution's number, keys), streamed, the request's fields, <model, priority>
 CALL_READ = 15  # number
 CALL_CANCEL = 16  # number, whether its reader has gone
 ASK = 17  # number or 0 for no answer, service, arguments
-LOG = 18  # level, text
-READINESS = 19  # ready, reason
+LOG = 18  # level, text, <logger, file, line>
+HEALTH = 19  # <instance>, a method of InstanceHealth, its arguments
 
 # Either way.
 RELEASE = 20  # addresses in the receiver's arena
@@ -50,6 +53,9 @@ INLINE_BYTES = 32 << 10
 """Smaller tensors travel inside the message."""
 RESPONSE_OVERHEAD = 1024
 """What a response is charged beside its data, so that a byte limit also bounds tiny ones."""
+
+BYTES_ELEMENT_OVERHEAD = 48
+"""A `bytes` object's header and the pointer to it."""
 
 _MARSHAL_VERSION = 4  # The newest that every supported Python reads.
 _HEADER = struct.Struct("<Q")

@@ -1,15 +1,16 @@
-"""The responses of one request to a decoupled model, on their way from the worker to the reader.
+"""The responses of one request to a decoupled model, on their way from the child to the reader.
 
-The worker spends a credit, in count and bytes, on each response, and gets it back once that has
-been read. Credits return in lumps, and only when half the window is spent.
+The child spends a credit, in count and bytes, on each response, and gets it back once that has
+been read. Credits return in lumps, and only when half the window is spent, unless the child has to
+hear of every read.
 """
 
 from collections import deque
 from typing import NamedTuple
 
-from tritoncore.backend import Parameters, Request, ServingError, Tensor, Window
-from tritoncore_python.link import Link
-from tritoncore_worker import wire
+from tritoncore.backend import Parameters, Request, ServingError, Tensor
+from tritoncore.ipc.link import Link
+from tritoncore.ipc.portable import wire
 
 
 class Response(NamedTuple):
@@ -21,14 +22,16 @@ class Response(NamedTuple):
 
 
 class ResponseRelay:
-    def __init__(self, key: int, request: Request, window: Window, link: Link) -> None:
+    def __init__(self, key: int, request: Request, link: Link, report_each_read: bool) -> None:
+        assert request.window is not None
         self.key = key
         self.request = request
         self.ended = False
-        """The worker is done with it, though its last responses may still be in the backlog."""
-        self._window = window
+        """The child is done with it, though its last responses may still be in the backlog."""
+        self._window = request.window
+        self._report_each_read = report_each_read
         self._link = link
-        # A worker's event loop may run ahead of the window's count, up to its bytes.
+        # A child's event loop may run ahead of the window's count, up to its bytes.
         self._backlog: deque[Response] = deque()
         self._unread: deque[int] = deque()
         self._spent = self._spent_bytes = 0
@@ -80,7 +83,8 @@ class ResponseRelay:
 
     def _repay(self) -> None:
         window = self._window
-        if self.ended or (2 * self._spent < window.count and 2 * self._spent_bytes < window.nbytes):
+        has_plenty = 2 * self._spent < window.count and 2 * self._spent_bytes < window.nbytes
+        if self.ended or (has_plenty and not self._report_each_read):
             return
         self._link.post((wire.CREDIT, self.key, self._owed, self._owed_bytes))
         self._spent -= self._owed

@@ -9,7 +9,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tritoncore_worker import arena, wire
+from tritoncore.ipc.portable import arena, wire
 
 BYTE = np.dtype(np.uint8)
 

@@ -1,4 +1,4 @@
-"""Answers a worker's requests for model control, metrics and GPU memory. For the loop only."""
+"""Answers a child's requests for model control, metrics and GPU memory. For the loop only."""
 
 import asyncio
 import inspect
@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any
 
 from tritoncore.backend import Metric, MetricFamily, Services, ServingError
-from tritoncore_python.link import Link, pack_error
-from tritoncore_worker import wire
+from tritoncore.ipc.codec import pack_error
+from tritoncore.ipc.link import Link
+from tritoncore.ipc.portable import wire
 
 
-class WorkerServices:
+class ChildServices:
     def __init__(self, link: Link, services: Services, logger: logging.Logger) -> None:
         self._link = link
         self._logger = logger
@@ -21,7 +22,7 @@ class WorkerServices:
         self._families: dict[int, MetricFamily] = {}
         self._metrics: dict[int, Metric] = {}
         self._tasks: set[asyncio.Future[Any]] = set()
-        self._services: dict[str, Callable[..., Any]] = {
+        self.offered: dict[str, Callable[..., Any]] = {
             "load_model": services.load_model,
             "unload_model": services.unload_model,
             "is_model_ready": services.is_model_ready,
@@ -40,7 +41,7 @@ class WorkerServices:
         link.handlers[wire.ASK] = self._serve
 
     def _serve(self, number: int, service: str, arguments: tuple[Any, ...]) -> None:
-        self._answer(number, partial(self._services[service], *arguments))
+        self._answer(number, partial(self.offered[service], *arguments))
 
     def _answer(self, number: int, compute: Callable[[], Any]) -> None:
         try:

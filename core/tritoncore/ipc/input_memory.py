@@ -1,7 +1,8 @@
-"""The shared memory that carries large tensors from the server to all the workers of one model.
+"""The shared memory that carries large tensors from the server to a Python model's workers, or
+to a backend's hosts.
 
-Frontends read large requests for the model straight into it, so their tensors need no copy. A block
-is reused once the server holds no array in it, and a link holds one for as long as its worker does.
+Frontends read large requests straight into it, so their tensors need no copy. A block is
+reused once the server holds no array in it, and a link holds one for as long as its child does.
 """
 
 import asyncio
@@ -10,8 +11,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from tritoncore.backend import Array
-from tritoncore_worker.arena import Inbound, Outbound, create_file
+from tritoncore.ipc.portable.arena import Inbound, Outbound, create_file
+from tritoncore.tensors import Array
 
 _BYTE = np.dtype(np.uint8)
 # What some frameworks ask of a tensor that they take by DLPack.
@@ -39,7 +40,7 @@ class InputMemory:
         return block
 
     def address_of(self, array: Array) -> int | None:
-        """None unless a worker can use the array where it lies."""
+        """None unless a child can use the array where it lies."""
         origin = self._origins.get(id(getattr(array.base, "base", None)))
         if origin is None or not array.flags.c_contiguous:
             return None

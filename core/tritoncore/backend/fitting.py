@@ -1,9 +1,17 @@
 """Checks that a backend, a repository agent or a batch strategy fits the plugin API."""
 
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
+from typing import TypeAlias
+
 import pluggy
 
-from tritoncore.backend import API_VERSION
+from tritoncore.backend.contexts import Backend, BackendContext, InstanceContext
+from tritoncore.backend.hooks import API_VERSION, Instance
 from tritoncore.errors import Code, ServingError
+
+InstanceLifetime: TypeAlias = (
+    AbstractContextManager[Instance] | AbstractAsyncContextManager[Instance]
+)
 
 
 def hooks_of(plugin: object, spec: type, required: str, what: str) -> pluggy.HookRelay:
@@ -22,6 +30,30 @@ def hooks_of(plugin: object, spec: type, required: str, what: str) -> pluggy.Hoo
             "@tritoncore.backend.hookimpl"
         )
     return manager.hook
+
+
+def enter_backend(
+    hooks: pluggy.HookRelay, context: BackendContext, stack: ExitStack, what: str
+) -> Backend:
+    """Leaves it to `stack` to leave the hook."""
+    with ExitStack() as entered:
+        lifetime = hooks.tritoncore_backend(backend=context)
+        traits = Backend() if lifetime is None else entered.enter_context(lifetime)
+        if not isinstance(traits, Backend):
+            raise ServingError(f"tritoncore_backend of {what} must yield a Backend")
+        context.state = traits.state
+        stack.push(entered.pop_all())
+    return traits
+
+
+def instance_lifetime(hooks: pluggy.HookRelay, context: InstanceContext) -> InstanceLifetime:
+    lifetime: object = hooks.tritoncore_instance(instance=context)
+    if not isinstance(lifetime, AbstractContextManager | AbstractAsyncContextManager):
+        raise ServingError(
+            f"tritoncore_instance of the backend '{context.model.backend.name}' must "
+            "return a context manager; put @contextlib.contextmanager under @hookimpl"
+        )
+    return lifetime
 
 
 def _check_api_version(plugin: object, what: str) -> None:

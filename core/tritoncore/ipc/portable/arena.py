@@ -44,8 +44,9 @@ def _segment_bounds(address: int) -> tuple[int, int]:
 
 
 class _Arena:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, writable: bool = True) -> None:
         """Takes over the descriptor."""
+        self._access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         self._descriptor = descriptor
         self._segments: dict[int, mmap.mmap] = {}
         self._lock = threading.RLock()
@@ -54,7 +55,8 @@ class _Arena:
         start, size = _segment_bounds(address)
         segment = self._segments.get(start)
         if segment is None:
-            segment = self._segments[start] = mmap.mmap(self._descriptor, size, offset=start)
+            segment = mmap.mmap(self._descriptor, size, access=self._access, offset=start)
+            self._segments[start] = segment
         return segment, address - start
 
     def close(self) -> None:
@@ -136,8 +138,8 @@ class Inbound(_Arena):
     any thread, perhaps inside the garbage collector.
     """
 
-    def __init__(self, descriptor: int, report: Callable[[], None]) -> None:
-        super().__init__(descriptor)
+    def __init__(self, descriptor: int, report: Callable[[], None], writable: bool = True) -> None:
+        super().__init__(descriptor, writable)
         self.released: deque[int] = deque()
         self._released_bytes = 0
         self._report = report

@@ -1,4 +1,4 @@
-"""The worker's end of the sockets, shared by all its threads.
+"""The child's end of the sockets, shared by all its threads.
 
 Whoever waits, reads. A thread that needs something from the server (a batch, a credit, a call's
 response) becomes the reader if there is none, and handles every message that arrives, for others
@@ -8,6 +8,7 @@ switch of threads. Handlers therefore run on any thread, one at a time, and must
 
 from __future__ import annotations
 
+import itertools
 import os
 import socket
 import threading
@@ -33,12 +34,19 @@ _QUEUE_MESSAGES = 256
 
 
 class Channel:
-    def __init__(self, reader: int, writer: int, inbound: int, outbound: int) -> None:
+    def __init__(
+        self, reader: int, writer: int, inbound: int, outbound: int, *, writable_inputs: bool
+    ) -> None:
         self._reader = socket.socket(fileno=reader)
         self._writer = socket.socket(fileno=writer)
-        self.inbound = Inbound(inbound, self._flush_soon)
+        self.inbound = Inbound(inbound, self._flush_soon, writable_inputs)
         self.outbound = Outbound(outbound)
-        self.handlers: dict[int, Callable[..., None]] = {wire.RELEASE: self.outbound.reclaim}
+        self.handlers: dict[int, Callable[..., None]] = {
+            wire.RELEASE: self.outbound.reclaim,
+            wire.ANSWER: self._answered,
+        }
+        self._questions = itertools.count(1)
+        self._answers: dict[int, tuple[Any, Any]] = {}
 
         self._frames = wire.FrameReader(self._reader)
         self._reading = threading.Lock()
@@ -78,6 +86,16 @@ class Channel:
         """Sends with the next message, or shortly. It takes no lock, so `__del__` may call it."""
         self._outbox.append(message)
         self._flush_soon()
+
+    def ask(self, service: str, arguments: Message) -> tuple[Any, Any]:
+        """Waits for the server's answer, a value and an error. A handler must not call it."""
+        number = next(self._questions)
+        self.send((wire.ASK, number, service, arguments))
+        self.wait(lambda: number in self._answers)
+        return self._answers.pop(number)
+
+    def _answered(self, number: int, value: Any, error: Any) -> None:
+        self._answers[number] = value, error
 
     def flush(self) -> None:
         with self._writing:

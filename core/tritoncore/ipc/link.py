@@ -1,66 +1,41 @@
-"""The server's end of a worker's sockets and shared memory. For the server's loop only.
+"""The server's end of a child's sockets and shared memory. For the server's loop only.
 
 It writes to the socket itself: a transport may hold a write back until the loop's next turn, and
-the worker would idle while the last batch's responses were encoded.
+the child would idle while the last batch's responses were encoded.
 
 Large tensors that are not in shared memory yet are copied there as they are packed, up to a limit
 for each frame. The rest are copied on a thread, and that frame and all later ones wait for it.
 """
 
 import asyncio
-import errno
-import math
-import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
-from tritoncore.backend import CONFIG_DTYPES, Array, Code, ServingError, Tensor
-from tritoncore_python.device_tensors import DeviceTensors
-from tritoncore_python.input_memory import InputMemory
-from tritoncore_python.process import WorkerProcess
-from tritoncore_worker import wire
-from tritoncore_worker.arena import Inbound
-from tritoncore_worker.wire import INLINE_BYTES, Message
+from tritoncore.ipc.codec import TensorCodec
+from tritoncore.ipc.device_tensors import DeviceTensors
+from tritoncore.ipc.input_memory import InputMemory
+from tritoncore.ipc.portable import wire
+from tritoncore.ipc.portable.arena import Inbound
+from tritoncore.ipc.portable.wire import Message
+from tritoncore.ipc.process import ChildProcess
+from tritoncore.tensors import Array
 
-_NUMBERS = {dtype: number for number, dtype in CONFIG_DTYPES.items()}
-_BYTES = _NUMBERS[np.dtype(object)]
 _LOOP_COPY_BYTES = 4 << 20
-# In the order of `pb_utils.TritonError`'s numbers.
-_CODES = [
-    Code.UNKNOWN,
-    Code.INTERNAL,
-    Code.NOT_FOUND,
-    Code.INVALID_ARGUMENT,
-    Code.UNAVAILABLE,
-    Code.UNSUPPORTED,
-    Code.ALREADY_EXISTS,
-    Code.CANCELLED,
-]
-
-
-def pack_error(error: ServingError) -> tuple[str, int]:
-    return error.message, _CODES.index(
-        error.code if error.code in _CODES else Code.INVALID_ARGUMENT
-    )
-
-
-def unpack_error(error: tuple[str, int]) -> ServingError:
-    return ServingError(error[0], _CODES[error[1]])
 
 
 class Link:
     def __init__(
         self,
-        process: WorkerProcess,
+        process: ChildProcess,
         memory: InputMemory,
         loop: asyncio.AbstractEventLoop,
         on_broken: Callable[[Exception], None],
     ) -> None:
         self._loop = loop
         self._on_broken = on_broken
+        self._process = process
         self._reader, self._writer = process.reader, process.writer
         self._reader.setblocking(False)
         self._writer.setblocking(False)
@@ -69,7 +44,9 @@ class Link:
         self._memory = memory
         self._lent: dict[int, Array] = {}
         self.handlers: dict[int, Callable[..., None]] = {wire.RELEASE: self._take_back}
-        self.device_tensors = DeviceTensors()
+        self.device_tensors = devices = DeviceTensors()
+        codec = TensorCodec(self._inbound, self._share, devices.lend, devices.take_filled)
+        self.pack, self.unpack = codec.pack, codec.unpack
         self.is_open = True
         self._outbox: list[Message] = []
         self._unsent = bytearray()
@@ -77,25 +54,12 @@ class Link:
         """Copied for the frame that is being put together."""
         self._copies: set[asyncio.Future[None]] = set()
         self._held: list[bytes] = []
-        self.frames_sent = 0
-        self.first_unread_frame = math.inf
-        """Once closed: the worker is known not to have read this frame, or any later one."""
+        self.bytes_sent = 0
+        """Where the latest frame ends, written or not."""
+        self.bytes_read = 0
+        """Once closed: how far the child had read."""
+        self._bytes_written = 0
         loop.add_reader(self._reader.fileno(), self._read)
-
-    def pack(self, tensors: Mapping[str, Any]) -> list[Message]:
-        packed = []
-        for name, array in tensors.items():
-            number = _NUMBERS[array.dtype]
-            if not isinstance(array, np.ndarray):
-                data: object = self.device_tensors.lend(array)
-            elif number == _BYTES:
-                data = array.ravel().tolist()
-            elif array.nbytes < INLINE_BYTES:
-                data = array.tobytes()
-            else:
-                data = self._share(array)
-            packed.append((name, number, array.shape, data))
-        return packed
 
     def _share(self, array: Array) -> int:
         address = self._memory.address_of(array)
@@ -130,20 +94,6 @@ class Link:
             held, self._held = self._held, []
             self._transmit(b"".join(held))
 
-    def unpack(self, packed: list[Message]) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for name, number, shape, data in packed:
-            if type(data) is bytes:
-                tensors[name] = np.ndarray(shape, CONFIG_DTYPES[number], data)
-            elif number == _BYTES:
-                tensors[name] = np.array(data, object).reshape(shape)
-            elif type(data) is int:
-                tensors[name] = self._inbound.get(data, shape, CONFIG_DTYPES[number])
-            else:
-                block = self.device_tensors.take(*data)
-                tensors[name] = block.view(0, shape, CONFIG_DTYPES[number])
-        return tensors
-
     def send(self, message: Message) -> None:
         self._outbox.append(message)
         self._flush()
@@ -171,7 +121,7 @@ class Link:
             self._outbox = messages[:-1]
             self._loop.call_soon(self._flush)
             raise
-        self.frames_sent += 1
+        self.bytes_sent += len(data)
         self._frame_bytes = 0
         if self._copies:
             self._held.append(data)
@@ -192,15 +142,11 @@ class Link:
 
     def _write(self, data: bytes | bytearray) -> int:
         try:
-            return self._writer.send(data)
+            written = self._writer.send(data)
         except BlockingIOError:
             return 0
-        except OSError:  # The worker has gone, which the reader is about to see.
-            self._note_unread()
-            return len(data)
-
-    def _note_unread(self) -> None:
-        self.first_unread_frame = min(self.first_unread_frame, self.frames_sent)
+        self._bytes_written += written
+        return written
 
     def _read(self) -> bool:
         """Returns whether there may be more."""
@@ -224,17 +170,14 @@ class Link:
         self._loop.remove_writer(self._writer.fileno())
 
     def close(self) -> None:
-        """For a worker whose process has gone. What it wrote before its end is still handled."""
+        """For a child whose process has gone. What it wrote before its end is still handled."""
         while self.is_open and self._read():
             pass
         self._stop()
-        # Linux reports a reset when a socket's other end is closed with data unread.
-        reset = self._writer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET
-        if reset or self._unsent or self._held:
-            self._note_unread()
+        self.bytes_read = self._bytes_written - self._process.count_unread()
         self._unsent.clear()
         self._held.clear()
         self._lent.clear()
         self.device_tensors.clear()
-        for part in (self._reader, self._writer, self._inbound):
-            part.close()
+        self._inbound.close()
+        self._process.close_sockets()
