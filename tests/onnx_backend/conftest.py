@@ -6,7 +6,7 @@ from google.protobuf import text_format
 from tests.onnx_backend.graphs import parse
 from tritoncore.backend import BackendContext, InstanceContext, ModelConfig, ModelContext
 from tritoncore.config.schema import ModelInstanceGroup
-from tritoncore_onnx import OnnxInstance, OnnxModel
+from tritoncore_onnx.model import OnnxInstance, OnnxModel
 from tritoncore_onnx.options import apply_backend_config
 
 NEGATE = "g (float[n,2] x) => (float[n,2] y) { y = Neg(x) }"

@@ -21,3 +21,10 @@ def with_external_weights(text, path):
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(model, path, save_as_external_data=True, location="weights.bin", size_threshold=0)
+
+
+def large(text="g (float[n,2] x) => (float[n,2] y) { y = Neg(x) }"):
+    """A file of 2 MB."""
+    model = parse(text)
+    model.doc_string = " " * (2 << 20)
+    return model.SerializeToString()

@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.onnx_backend.graphs import large
 from tests.support.repository import parameter
 from tests.support.waiting import wait_until
 from tritoncore.backend import ServingError
@@ -167,7 +168,7 @@ def test_two_wheels_are_told_how_to_repair(monkeypatch):
 @pytest.mark.parametrize("cpus", [8, 16, 64])
 @pytest.mark.parametrize("count", [1, 2, 8])
 def test_one_pool_spans_the_budget_whatever_the_instance_count(load, instances, cpus, count):
-    model, before = load(cpus=cpus), thread_ids()
+    model, before = load(graph=large(), cpus=cpus), thread_ids()
     opened = instances(model, count)
     pool = thread_ids() - before
     # The thread that calls a session works too.
@@ -193,7 +194,7 @@ def test_a_users_thread_count_wins_and_is_for_each_instance(load, instances, lin
 
 
 def test_the_pool_is_used_until_every_core_has_a_batch(load, instances, monkeypatch):
-    first, second = instances(load(cpus=2), 2)
+    first, second = instances(load(graph=large(), cpus=2), 2)
     threads, run = [], ort.InferenceSession.run
 
     def spy(session, *arguments):

@@ -174,7 +174,10 @@ def test_implicit_state(infer):
 
 
 def test_plain_models_load_without_a_warning(server):
-    assert not [line for line in server.log().splitlines() if line.startswith(("W", "E"))]
+    warnings = [line for line in server.log().splitlines() if line.startswith(("W", "E"))]
+    # ONNX Runtime has something to say of the two graphs with such an initializer.
+    assert [line for line in warnings if "Initializer w appears in graph inputs" not in line] == []
+    assert "x1b" not in server.log()
 
 
 def test_the_global_thread_pool(launch, tmp_path):

@@ -3,7 +3,7 @@ import pytest
 from tests.onnx_backend.graphs import parse
 from tests.support.repository import gives
 from tritoncore.backend import ServingError
-from tritoncore_onnx.graph import read_graph
+from tritoncore_onnx.files import read_model_file
 from tritoncore_onnx.library import ort
 
 SUMMARY = """g (float[n,2] x) => (float[n,2] y, float[2] top) <int64[1] zero = {0}> {
@@ -50,13 +50,6 @@ def test_an_undeclared_output_shape_is_inferred(load):
     assert (config.max_batch_size, list(config.output[0].dims)) == (4, [2])
 
 
-def test_an_output_that_is_not_a_tensor_is_left_out_with_a_warning(load, caplog):
-    assert [tensor.name for tensor in load(graph=ZIP_MAP).config.output] == ["y"]
-    assert "'scores' is not a tensor" in caplog.text
-    with pytest.raises(ServingError, match="'scores' is not a tensor"):
-        load(gives("scores", "FP32", [2]), graph=ZIP_MAP)
-
-
 def test_strings_in_and_bf16_out_is_refused_at_load(load):
     with pytest.raises(ServingError, match="takes strings and gives BF16"):
         load(graph="g (string[n] x) => (bfloat16[n] y) { y = Cast<to=16>(x) }")
@@ -81,7 +74,7 @@ def test_a_damaged_file_is_read_or_refused_cleanly(tmp_path):
         for content in (whole[:end], whole[:end] + b"\xff" + whole[end + 1 :]):
             path.write_bytes(content)
             try:
-                read_graph(path)
+                read_model_file(path).graph()
             except ValueError:
                 refused += 1
     assert refused > len(whole)

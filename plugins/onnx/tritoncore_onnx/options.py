@@ -19,7 +19,7 @@ OPENVINO = "OpenVINOExecutionProvider"
 
 _INTRA_OP, _INTER_OP = "intra_op_thread_count", "inter_op_thread_count"
 _GLOBAL_POOL = "enable-global-threadpool"
-_READ_BY_THE_SERVER = ("default-max-batch-size", "min-compute-capability")
+_READ_BY_THE_SERVER = ("default-max-batch-size", "min-compute-capability", "restart-attempts")
 _SHRINK_ARENAS = "memory.enable_memory_arena_shrinkage"
 # Triton took these as model parameters, with enums by number, before it had a `cuda` accelerator.
 _CUDA_PARAMETERS = {
@@ -137,10 +137,11 @@ class ModelOptions:
         options = ort.RunOptions()
         # The caller is told of a failed run; ONNX Runtime need not print it as well.
         options.log_severity_level = 4
-        # To name an arena that the session lacks would fail every run.
-        present = {f"gpu:{device_id}", "cpu:0"} if self._arena else {f"gpu:{device_id}"}
-        if arenas := self._shrink_arenas & present:
-            options.add_run_config_entry(_SHRINK_ARENAS, ";".join(sorted(arenas)))
+        if self._shrink_arenas:
+            # To name an arena that the session lacks would fail every run.
+            present = {f"gpu:{device_id}", "cpu:0"} if self._arena else {f"gpu:{device_id}"}
+            if arenas := self._shrink_arenas & present:
+                options.add_run_config_entry(_SHRINK_ARENAS, ";".join(sorted(arenas)))
         return options
 
 

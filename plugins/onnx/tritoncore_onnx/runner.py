@@ -6,6 +6,7 @@ and tensors that are, or are to stay, in a GPU's memory.
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ class Runner:
     ) -> None:
         self._session = session
         self._graph = graph
-        self._run_options = options.for_run(device_id)
+        self.run_options = partial(options.for_run, device_id)
+        """Makes the options for one run. Setting their `terminate` stops it."""
         self._device_id = device_id
         self._string_outputs = {value.name for value in graph.outputs if value.dtype == _BYTES}
         self._bf16_outputs = {value.name for value in graph.outputs if value.dtype == _BF16}
@@ -37,23 +39,31 @@ class Runner:
         self._takes_strings = any(value.dtype == _BYTES for value in inputs)
 
     def run(
-        self, inputs: Mapping[str, Tensor], names: Sequence[str], *, on_device: bool = False
+        self,
+        inputs: Mapping[str, Tensor],
+        names: Sequence[str],
+        options: Any = None,
+        *,
+        on_device: bool = False,
     ) -> dict[str, Tensor]:
         """With `on_device`, a GPU session leaves the outputs on its GPU where it can."""
         if not names:
             return {}  # To ONNX Runtime, none would mean all.
+        options = options or self.run_options()
         # A binding cannot take strings.
         on_gpu = self._device_id is not None and not self._takes_strings
         try:
             if not self._bf16_outputs.isdisjoint(names) or (
                 on_gpu and (on_device or any(isinstance(t, CudaTensor) for t in inputs.values()))
             ):
-                return self._run_bound(inputs, names, on_device=on_gpu and on_device)
+                return self._run_bound(inputs, names, options, on_device=on_gpu and on_device)
             feeds = {name: _feed(name, on_host(tensor)) for name, tensor in inputs.items()}
-            results = self._session.run(names, feeds, self._run_options)
+            results = self._session.run(names, feeds, options)
         except ServingError:
             raise
         except Exception as error:  # ONNX Runtime's errors have no closer base.
+            if options.terminate:
+                raise ServingError("the run was stopped", Code.CANCELLED) from None
             if self._device_id is not None:
                 check_device(self._device_id)
             raise self._explain(error, inputs) from None
@@ -63,7 +73,7 @@ class Runner:
         return outputs
 
     def _run_bound(
-        self, inputs: Mapping[str, Tensor], names: Sequence[str], *, on_device: bool
+        self, inputs: Mapping[str, Tensor], names: Sequence[str], options: Any, *, on_device: bool
     ) -> dict[str, Tensor]:
         binding = self._session.io_binding()
         # The binding holds only addresses; this keeps their memory until the run has ended.
@@ -77,7 +87,7 @@ class Runner:
         staying = set(names) - self._string_outputs if on_device else set()
         for name in names:
             binding.bind_output(name, *(("cuda", self._device_id) if name in staying else ("cpu",)))
-        self._session.run_with_iobinding(binding, self._run_options)
+        self._session.run_with_iobinding(binding, options)
         return {
             name: self._on_gpu(value, placed) if name in staying else _to_array(value)
             for name, value in zip(names, binding.get_outputs(), strict=True)

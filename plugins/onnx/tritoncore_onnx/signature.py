@@ -1,5 +1,6 @@
 """Completes a model's config from its graph, and decides whether its first axis is a batch."""
 
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
@@ -16,20 +17,25 @@ from tritoncore.backend import (
     TensorSpec,
     complete_config,
 )
-from tritoncore_onnx.graph import ELEMENT_TYPES, Graph, Value, read_graph
+from tritoncore_onnx.files import read_model_file
+from tritoncore_onnx.graph import ELEMENT_TYPES, Graph, Value
 from tritoncore_onnx.options import ModelOptions, invalid
 from tritoncore_onnx.runner import Runner
 from tritoncore_onnx.sessions import Session, open_session
 
 _CONFIG_TYPES = {dtype: number for number, dtype in CONFIG_DTYPES.items()}
+TRIAL_SECS = 5
 
 
 def describe(model: ModelContext, path: Path, options: ModelOptions) -> Graph:
     """Completes `model.config`. A session is opened only for what the file leaves unsaid."""
     config = model.config
     session = cache(lambda: open_session(path, options, threads=1))
+    file = read_model_file(path)
+    if file.maps_weights:
+        model.logger.warning("its subgraphs' weights are too large to copy; never write to them")
     try:
-        graph = read_graph(path)
+        graph = file.graph()
     except ValueError:
         # Either it is in ONNX Runtime's own format, or the session will say what is wrong.
         _refuse_placeholder(path)
@@ -71,7 +77,10 @@ def _refuse_placeholder(path: Path) -> None:
 def _graph_of(session: Session) -> Graph:
     def values(arguments: Iterable[Any]) -> list[Value]:
         dtypes = {f"tensor({name})": dtype for name, (_, dtype) in ELEMENT_TYPES.items()}
-        return [Value(a.name, dtypes.get(a.type), tuple(a.shape) or None) for a in arguments]
+        return [
+            Value(a.name, dtypes.get(a.type), tuple(a.shape) or None, kind=f"a {a.type}")
+            for a in arguments
+        ]
 
     return Graph(
         values(session.get_inputs()),
@@ -81,7 +90,8 @@ def _graph_of(session: Session) -> Graph:
 
 
 def _with_inferred_outputs(graph: Graph, session: Callable[[], Session]) -> Graph:
-    vague = {value.name for value in graph.outputs if value.shape is None or None in value.shape}
+    tensors = [value for value in graph.outputs if value.dtype is not None or value.is_untyped]
+    vague = {value.name for value in tensors if value.shape is None or None in value.shape}
     if not vague:
         return graph
     try:
@@ -95,17 +105,18 @@ def _with_inferred_outputs(graph: Graph, session: Callable[[], Session]) -> Grap
 
 def _servable(graph: Graph, model: ModelContext) -> Graph:
     listed = {tensor.name for tensor in model.config.output}
-    reason = "is not a tensor of a type that the protocol can carry"
+    reason = "which the protocol cannot carry"
     for value in graph.inputs:
         if value.dtype is None and not value.optional:
-            raise invalid(f"the model's input '{value.name}' {reason}")
+            raise invalid(f"the model's input '{value.name}' is {value.kind}, {reason}")
     outputs = [value for value in graph.outputs if value.dtype is not None]
     for value in graph.outputs:
         if value.dtype is None:
             if value.name in listed or not outputs:
-                raise invalid(f"the model's output '{value.name}' {reason}")
+                raise invalid(f"the model's output '{value.name}' is {value.kind}, {reason}")
             if not listed:
-                model.logger.warning("the output '%s' %s, so it is not served", value.name, reason)
+                message = "the output '%s' is %s, %s, so it is not served"
+                model.logger.warning(message, value.name, value.kind, reason)
     return Graph(
         [value for value in graph.inputs if value.dtype is not None],
         [value for value in graph.initializers if value.dtype is not None],
@@ -155,9 +166,18 @@ def _outputs_follow_inputs(runner: Runner, inputs: list[Value], outputs: list[Va
         return np.full((rows, *rest), b"0" if is_text else 0, value.dtype)
 
     names = [value.name for value in outputs]
-    two, three = (
-        runner.run({value.name: blank(value, rows) for value in inputs}, names) for rows in (2, 3)
-    )
+    # A loop may never end on zeros.
+    options = runner.run_options()
+    timer = threading.Timer(TRIAL_SECS, setattr, [options, "terminate", True])
+    timer.daemon = True
+    timer.start()
+    try:
+        two, three = (
+            runner.run({value.name: blank(value, rows) for value in inputs}, names, options)
+            for rows in (2, 3)
+        )
+    finally:
+        timer.cancel()
     return all(
         two[name].shape[:1] == (2,) and three[name].shape == (3, *two[name].shape[1:])
         for name in names
