@@ -1,5 +1,6 @@
 """A priority queue whose items can be moved and removed, which `heapq` alone does not offer."""
 
+from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any, Generic, TypeVar
@@ -21,6 +22,17 @@ class Ranking(Generic[Item]):
         self._heap: list[list[Any]] = []
         self.entries: dict[Item, list[Any]] = {}
         self._tiebreak = count()
+
+    def __iter__(self) -> Iterator[Item]:
+        """By rank, at a cost that depends only on how many are taken."""
+        heap = self._heap
+        frontier = [(heap[0], 0)] if heap else []
+        while frontier:
+            (_, _, item), index = heappop(frontier)
+            if item is not None:
+                yield item
+            for child in range(2 * index + 1, min(2 * index + 3, len(heap))):
+                heappush(frontier, (heap[child], child))
 
     def put(self, item: Item, rank: int) -> None:
         if item in self.entries:

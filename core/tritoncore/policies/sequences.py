@@ -6,6 +6,7 @@ A sequence keeps one slot of one instance until it ends, and runs one request at
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 from itertools import count
 from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
@@ -14,6 +15,7 @@ from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore.policies.batcher import BatchFormer
 from tritoncore.policies.policy import NEVER, Drop, DropReason, Policy, Rule, Runner, Ticket
+from tritoncore.policies.ranking import Ranking
 
 _REMEMBERED_ENDINGS = 4096
 
@@ -52,9 +54,42 @@ class _Sequence(Generic[S]):
     state: dict[str, Any] = field(default_factory=dict)
     instance: Runner | None = None
     slot: int = 0
+    ready: S | None = None
     running: S | None = None
     accepting: bool = True
     """False once its END request has arrived."""
+
+
+class _Seats(Generic[S]):
+    """One instance's slots, and the next requests of the sequences in them."""
+
+    def __init__(self) -> None:
+        self.sequences: dict[int, _Sequence[S]] = {}
+        self.lines: dict[Hashable, Ranking[S]] = {}
+        """By shape, each with the oldest first."""
+        self._vacated: list[int] = []
+
+    def seat(self, sequence: _Sequence[S]) -> None:
+        """In the lowest slot that is free."""
+        sequence.slot = heappop(self._vacated) if self._vacated else len(self.sequences)
+        self.sequences[sequence.slot] = sequence
+
+    def vacate(self, sequence: _Sequence[S]) -> None:
+        self.set_ready(sequence, None)
+        del self.sequences[sequence.slot]
+        heappush(self._vacated, sequence.slot)
+
+    def set_ready(self, sequence: _Sequence[S], ticket: S | None) -> None:
+        if (before := sequence.ready) is not None:
+            line = self.lines[before.batching_key]
+            line.discard(before)
+            if not line.entries:
+                del self.lines[before.batching_key]
+        sequence.ready = ticket
+        if ticket is not None:
+            if ticket.batching_key not in self.lines:
+                self.lines[ticket.batching_key] = Ranking()
+            self.lines[ticket.batching_key].put(ticket, ticket.accepted_ns)
 
 
 class SequenceBatcher(Policy[S]):
@@ -82,8 +117,7 @@ class SequenceBatcher(Policy[S]):
                 rule,
             )
         self._sequences: dict[int | str, _Sequence[S]] = {}
-        self._slots: dict[Runner, dict[int, _Sequence[S]]] = {}
-        self._ready: dict[Runner, set[_Sequence[S]]] = {}
+        self._seats: dict[Runner, _Seats[S]] = {}
         self._backlog: OrderedDict[_Sequence[S], None] = OrderedDict()
         self._idle_since: OrderedDict[_Sequence[S], int] = OrderedDict()
         self._endings: OrderedDict[int | str, str] = OrderedDict()
@@ -98,7 +132,9 @@ class SequenceBatcher(Policy[S]):
         return sequence is not None and sequence.accepting
 
     def has_sequences(self, instance: Runner | None = None) -> bool:
-        return bool(self._sequences if instance is None else self._slots.get(instance))
+        if instance is None:
+            return bool(self._sequences)
+        return bool((seats := self._seats.get(instance)) and seats.sequences)
 
     def add(self, ticket: S, now: int) -> None:
         alone = self._iterative and not ticket.sequence_id
@@ -157,17 +193,15 @@ class SequenceBatcher(Policy[S]):
             self._release(next(iter(self._idle_since)), ending)
 
     def peek(self, instance: Runner, now: int) -> list[S]:
-        heads = [sequence.tickets[0] for sequence in self._ready.get(instance, ())]
-        lines: dict[Hashable, list[S]] = {}
-        for ticket in sorted(heads, key=attrgetter("accepted_ns")):
-            lines.setdefault(ticket.batching_key, []).append(ticket)
-        for line in lines.values():
+        if instance not in self._seats:
+            return []
+        for line in sorted(self._seats[instance].lines.values(), key=attrgetter("first_rank")):
             if self._oldest:
                 batch, _, due = self._oldest.propose(line, now)
             else:
-                due = line[0].accepted_ns + 1000 * self._direct.max_queue_delay_microseconds
-                enough = len(line) >= self._direct.minimum_slot_utilization * self._slot_count
-                batch = line if enough or due <= now else []
+                due = line.first_rank + 1000 * self._direct.max_queue_delay_microseconds
+                wanted = self._direct.minimum_slot_utilization * self._slot_count
+                batch = list(line) if len(line.entries) >= wanted or due <= now else []
             if batch:
                 return batch
             self._due = min(self._due, due)
@@ -178,7 +212,7 @@ class SequenceBatcher(Policy[S]):
         for ticket in tickets:
             sequence = self._sequences[ticket.sequence_id]
             sequence.running = by_slot[sequence.slot] = sequence.tickets.popleft()
-            self._ready[instance].remove(sequence)
+            self._seats[instance].set_ready(sequence, None)
         if self._oldest:
             return tickets
         return [
@@ -206,12 +240,11 @@ class SequenceBatcher(Policy[S]):
         return again
 
     def set_instances(self, instances: Sequence[Runner], now: int) -> None:
-        lost = [each for each in self._slots if each not in instances]
-        orphans = [sequence for each in lost for sequence in self._slots[each].values()]
-        self._slots = {each: self._slots.get(each, {}) for each in instances}
-        self._ready = {each: self._ready.get(each, set()) for each in instances}
+        lost = [seats for each, seats in self._seats.items() if each not in instances]
+        orphans = [sequence for seats in lost for sequence in seats.sequences.values()]
+        self._seats = {each: self._seats.get(each) or _Seats() for each in instances}
         for sequence in reversed(orphans):
-            sequence.instance = sequence.running = None
+            sequence.instance = sequence.ready = sequence.running = None
             self._idle_since.pop(sequence, None)
             self._backlog[sequence] = None
             self._backlog.move_to_end(sequence, last=False)
@@ -243,10 +276,12 @@ class SequenceBatcher(Policy[S]):
 
     def _make_ready(self, sequence: _Sequence[S]) -> None:
         if sequence.instance is not None:
+            seats = self._seats[sequence.instance]
+            seats.set_ready(sequence, None)  # `prepare` may change the request's shape.
             if sequence.tickets[0].sequence_start:
                 sequence.state = {}  # An earlier request may still write to the old one.
             self._controls.prepare(sequence.tickets[0], sequence.state)
-            self._ready[sequence.instance].add(sequence)
+            seats.set_ready(sequence, sequence.tickets[0])
 
     def _release(self, sequence: _Sequence[S], ending: str = "") -> None:
         del self._sequences[sequence.id]
@@ -255,8 +290,7 @@ class SequenceBatcher(Policy[S]):
         if ending:
             self._remember_ending(sequence, ending)
         if sequence.instance is not None:
-            del self._slots[sequence.instance][sequence.slot]
-            self._ready[sequence.instance].discard(sequence)
+            self._seats[sequence.instance].vacate(sequence)
             self._seat_backlog()
 
     def _remember_ending(self, sequence: _Sequence[S], ending: str) -> None:
@@ -266,14 +300,13 @@ class SequenceBatcher(Policy[S]):
 
     def _seat_backlog(self) -> None:
         while self._backlog:
-            staying = (each for each in self._slots if not each.retiring)
-            instance = min(staying, key=lambda each: len(self._slots[each]), default=None)
-            if instance is None or len(slots := self._slots[instance]) == self._slot_count:
+            taken = {each: len(s.sequences) for each, s in self._seats.items() if not each.retiring}
+            instance = min(taken, key=taken.__getitem__, default=None)
+            if instance is None or taken[instance] == self._slot_count:
                 return
             sequence, _ = self._backlog.popitem(last=False)
             sequence.instance = instance
-            sequence.slot = next(n for n in count() if n not in slots)
-            slots[sequence.slot] = sequence
+            self._seats[instance].seat(sequence)
             self._make_ready(sequence)
 
     def _idle_deadline(self) -> int:
