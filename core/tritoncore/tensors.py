@@ -6,6 +6,7 @@ alive until its last reader drops it. BYTES tensors are object arrays of `bytes`
 
 import math
 import struct
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from tritoncore.errors import invalid
+from tritoncore.errors import ServingError, invalid
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -43,6 +44,10 @@ CONFIG_DTYPES: dict[int, DType] = dict(enumerate(DTYPES.values(), start=1))
 MAX_RANK = 32
 _MAX_BYTES = 2**63 - 1
 _LENGTH = struct.Struct("<I")
+BYTES_ELEMENT_OVERHEAD = 56
+"""What a BYTES element takes in memory beyond its content: an object, and a pointer to it."""
+# BYTES elements that take under a millisecond. After so many, a thread offers the loop the GIL.
+_SLICE = 2048
 
 
 class DeviceTensor(ABC):
@@ -88,6 +93,21 @@ def zeros(shape: Sequence[int], dtype: DType) -> Array:
 def size_in_bytes(tensor: Tensor) -> int:
     if isinstance(tensor, np.ndarray) and tensor.dtype.hasobject:
         return sum(map(len, tensor.flat)) + _LENGTH.size * tensor.size
+    return tensor.nbytes
+
+
+def sample_of(array: Array) -> Array:
+    """Its elements, or if they are too many for the loop to look at, a few thousand of them."""
+    # An odd step, so as not to keep to one column.
+    return array.flat[:: array.size // (4 * _SLICE) | 1]
+
+
+def size_in_memory(tensor: Tensor) -> int:
+    """For many BYTES elements, an estimate."""
+    if isinstance(tensor, np.ndarray) and tensor.dtype.hasobject and tensor.size:
+        sample = sample_of(tensor)
+        content = sum(map(len, sample)) * tensor.size // sample.size
+        return content + BYTES_ELEMENT_OVERHEAD * tensor.size
     return tensor.nbytes
 
 
@@ -146,11 +166,25 @@ def view_raw(shape: Sequence[int], dtype: DType, raw: bytes | memoryview) -> Arr
 def to_raw(array: Array) -> bytes | memoryview:
     """The protocol's raw layout, as flat bytes. A large contiguous array is not copied."""
     if array.dtype.hasobject:
-        pack = _LENGTH.pack
-        return b"".join([part for item in array.flat for part in (pack(len(item)), item)])
+        return _pack_bytes(array)
     if array.nbytes < 16384 or not array.flags.c_contiguous:
         return array.tobytes()
     return array.reshape(-1).view(np.uint8).data
+
+
+def _pack_bytes(array: Array) -> bytes:
+    slices: list[bytes] = []
+    for first in range(0, array.size, _SLICE):
+        if first:
+            time.sleep(0)
+        items = array.flat[first : first + _SLICE].tolist()
+        parts = items * 2
+        try:
+            parts[::2], parts[1::2] = map(_LENGTH.pack, map(len, items)), items
+            slices.append(b"".join(parts))
+        except TypeError:
+            raise ServingError("a BYTES tensor has an element that is not bytes") from None
+    return b"".join(slices)
 
 
 def _unpack_bytes(name: str, count: int, raw: bytes | memoryview) -> Array:
@@ -164,6 +198,8 @@ def _unpack_bytes(name: str, count: int, raw: bytes | memoryview) -> Array:
     array = np.empty(count, object)
     position = 0
     for index in range(count):
+        if index and not index % _SLICE:
+            time.sleep(0)
         start = position + _LENGTH.size
         if start > end:
             raise invalid(f"input '{name}' holds {index} BYTES elements; its shape needs {count}")
