@@ -1,10 +1,12 @@
-"""The CPU budget, on made-up /proc and /sys trees."""
+"""The CPU budget and the memory limit, on made-up /proc and /sys trees."""
 
 import logging
 import os
 
+import psutil
 import pytest
 
+from tritoncore.devices.cgroups import memory_limit
 from tritoncore.devices.cpu import cpu_budget, cpu_limits
 
 V2 = "30 23 0:26 {top} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw"
@@ -80,3 +82,23 @@ def test_the_flag_overrides_and_both_are_logged(caplog):
     derived, given = caplog.records
     assert "logical CPUs" in derived.message
     assert (given.levelname, "--cpu-budget" in given.message) == ("WARNING", True)
+
+
+@pytest.mark.parametrize(
+    ("mount", "group", "file"),
+    [
+        ("cgroup2 cgroup2 rw", "0::", "memory.max"),
+        ("cgroup cgroup rw,memory", "4:memory:", "memory.limit_in_bytes"),
+    ],
+)
+def test_the_memory_limit_is_the_tightest_over_the_process(machine, tmp_path, mount, group, file):
+    machine(2)
+    assert memory_limit(tmp_path) == psutil.virtual_memory().total
+    files = {
+        "proc/self/cgroup": f"{group}/pod/server\n",
+        "proc/self/mountinfo": f"30 23 0:26 / /sys/fs/cgroup rw - {mount}",
+        f"sys/fs/cgroup/pod/{file}": "268435456\n",
+        f"sys/fs/cgroup/pod/server/{file}": "max\n",
+    }
+    machine(2, files)
+    assert memory_limit(tmp_path) == 256 << 20

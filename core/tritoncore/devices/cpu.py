@@ -7,10 +7,11 @@ with hyper-threading idle, and those that ignore the mask or the quota oversubsc
 import logging
 import math
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from tritoncore.devices.cgroups import cgroup_folders, read_or_empty
 
 logger = logging.getLogger(__name__)
 
@@ -46,42 +47,18 @@ def cpu_budget(override: int = 0) -> int:
 
 def cpu_limits(root: Path = Path("/")) -> CpuLimits:
     """`root` is where /proc and /sys are found."""
-    online = _count_cpus(_read(root / "sys/devices/system/cpu/online")) or os.cpu_count() or 1
+    online = (
+        _count_cpus(read_or_empty(root / "sys/devices/system/cpu/online")) or os.cpu_count() or 1
+    )
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else online
-    quotas = [quota for folder in _cgroup_folders(root) if (quota := _quota(folder))]
+    quotas = [quota for folder in cgroup_folders("cpu", root) if (quota := _quota(folder))]
     return CpuLimits(max(online, allowed), allowed, min(quotas, default=None))
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """This process's CPU cgroup and its visible ancestors, since each of their quotas binds."""
-    groups: dict[str, PurePosixPath] = {}
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers:
-            groups["cgroup2"] = PurePosixPath(path)
-        elif "cpu" in controllers.split(","):
-            groups["cgroup"] = PurePosixPath(path)
-
-    for line in _read(root / "proc/self/mountinfo").splitlines():
-        mount, _, filesystem = (part.split() for part in line.partition(" - "))
-        if len(mount) < 5 or not filesystem or filesystem[0] not in groups:
-            continue
-        if filesystem[0] == "cgroup" and "cpu" not in filesystem[-1].split(","):
-            continue
-        folder = root / mount[4].lstrip("/")
-        yield folder
-        # A container mounts only its own part of the tree, which mount[3] names.
-        group = groups[filesystem[0]]
-        if group.is_relative_to(mount[3]) and ".." not in group.parts:
-            for part in group.relative_to(mount[3]).parts:
-                folder /= part
-                yield folder
-
-
 def _quota(folder: Path) -> float | None:
-    fields = _read(folder / "cpu.max").split() or [
-        _read(folder / "cpu.cfs_quota_us"),
-        _read(folder / "cpu.cfs_period_us"),
+    fields = read_or_empty(folder / "cpu.max").split() or [
+        read_or_empty(folder / "cpu.cfs_quota_us"),
+        read_or_empty(folder / "cpu.cfs_period_us"),
     ]
     # No limit reads "max" under v2 and -1 under v1.
     with suppress(ValueError):
@@ -98,10 +75,3 @@ def _count_cpus(ranges: str) -> int:
         return sum(int(ends[-1]) - int(ends[0]) + 1 for ends in bounds)
     except ValueError:
         return 0
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
