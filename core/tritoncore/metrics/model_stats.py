@@ -62,6 +62,8 @@ class ModelStats:
 
         # Written by the scheduler.
         self.pending = 0
+        self.awaiting_load = 0
+        """Pending too, but in no copy's queue yet."""
         self.open = 0
         """Accepted and not ended, whether pending or started."""
         self.staged = 0

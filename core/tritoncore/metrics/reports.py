@@ -24,13 +24,13 @@ def add_series(page: Page, stats: ModelStats, options: MetricsOptions) -> None:
         page.add(families.ROWS, device, totals.rows)
         page.add(families.EXECUTIONS, device, totals.executions)
         for stage in ("success", "queue", *_COMPUTE_STAGES):
-            _add_stage(page, device, stage, totals, options)
+            _add_stage(page, device, stage, totals, options, stats.cached)
     for reason, count in stats.failures.items():
         page.add(families.FAILURES, f'{labels},reason="{reason}"', count)
     if stats.cached:
         for stage, family in _CACHE_STAGES.items():
             page.add(family, labels, stats.by_device[""].counts[stage])
-            _add_stage(page, labels, stage, stats.by_device[""], options)
+            _add_stage(page, labels, stage, stats.by_device[""], options, True)
     if stats.load_duration_secs is not None:
         page.add(families.LOAD_DURATION, labels, stats.load_duration_secs)
     _add_scheduling(page, stats)
@@ -45,12 +45,13 @@ def add_series(page: Page, stats: ModelStats, options: MetricsOptions) -> None:
 
 
 def _add_stage(
-    page: Page, labels: str, stage: str, totals: DeviceTotals, options: MetricsOptions
+    page: Page, labels: str, stage: str, totals: DeviceTotals, options: MetricsOptions, cached: bool
 ) -> None:
     counter, summary = families.STAGES[stage]
     if options.counter_latencies:
         page.add(counter, labels, totals.ns[stage] // 1000)
-    if options.summary_latencies:
+    # As in Triton: quantiles over hits and misses together would describe neither.
+    if options.summary_latencies and not (cached and stage == "success"):
         oldest = time.monotonic_ns() - _SUMMARY_WINDOW_NS
         ranked = sorted(
             [ns // 1000 for ended, ns in totals.recent[stage].copy() if ended >= oldest]
@@ -64,7 +65,7 @@ def _add_stage(
 
 def _add_scheduling(page: Page, stats: ModelStats) -> None:
     pending, accepted = stats.pending, stats.open
-    page.add(families.PENDING, stats.labels, pending)
+    page.add(families.PENDING, stats.labels, pending + stats.awaiting_load)
     page.add(families.UNFINISHED, stats.labels, max(accepted - pending, 0))
     page.add(families.STAGED, stats.labels, stats.staged)
     # During a reload both copies have an instance of each name; the newer one is shown.
