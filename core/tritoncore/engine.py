@@ -4,12 +4,15 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from time import monotonic
 
 import numpy as np
 
 from tritoncore.backend.request import Request
 from tritoncore.control import EngineControl
+from tritoncore.devices.cgroups import memory_limit
 from tritoncore.devices.driver import reporting_fatal_errors
 from tritoncore.devices.gpus import inventory
 from tritoncore.errors import ServingError, shutting_down
@@ -18,6 +21,7 @@ from tritoncore.metrics import Metrics
 from tritoncore.metrics.tracing import Tracer
 from tritoncore.repository import Repository
 from tritoncore.scheduling import Runtime, ServedModel
+from tritoncore.scheduling.budget import Account
 from tritoncore.scheduling.draining import abandon, wait_until
 from tritoncore.scheduling.job import Job
 from tritoncore.settings import Settings
@@ -30,6 +34,8 @@ class Engine:
     """The `ServerApi`, and the backends' `Services`. Make it on a loop, and use it there."""
 
     def __init__(self, settings: Settings, backends: Mapping[str, object] | None = None) -> None:
+        if not settings.max_held_bytes:
+            settings = replace(settings, max_held_bytes=min(memory_limit() // 4, 4 << 30))
         self.settings = settings
         self.stream_window = settings.stream_window
         self.loop = asyncio.get_running_loop()
@@ -44,6 +50,7 @@ class Engine:
         self.load_model, self.unload_model = self.control.load_model, self.control.unload_model
         self.metric_family = self.metrics.family
         self.report_fatal = self.runtime.report_fatal
+        self._frontends_account = Account(self.runtime.budget)
         self._resources = ExitStack()
         self._resources.callback(self.runtime.alarms.close)
         self._resources.enter_context(reporting_fatal_errors(self.report_fatal))
@@ -67,11 +74,20 @@ class Engine:
         try:
             return self.model(name, version)
         except ServingError:
-            loading = self.repository.load_on_demand(name)
-            if loading is None:
+            outcome: asyncio.Queue[InferResponse | None] = asyncio.Queue()
+            call = self.runtime.waiting.wait(
+                self.repository,
+                InferRequest(name, {}, version),
+                lambda since: outcome.put_nowait(None),
+                outcome.put_nowait,
+            )
+            if call is None:
                 raise
-        # Other requests may be waiting for the same load.
-        await asyncio.shield(loading)
+        try:
+            if (refusal := await outcome.get()) and refusal.error:
+                raise refusal.error
+        finally:
+            call.cancel()
         return self.model(name, version)
 
     def submit(
@@ -96,11 +112,26 @@ class Engine:
         try:
             model = self.repository.find(name, version, namespace)
         except ServingError:
-            call = self.runtime.accept_when_loaded(request, on_response, window, callers, namespace)
+            proceed = partial(self._accept_loaded, request, on_response, window, callers, namespace)
+            call = self.runtime.waiting.wait(
+                self.repository, request, proceed, on_response, callers
+            )
             if call is None:
                 raise
             return call
         return model.accept(request, on_response, window, callers)
+
+    def _accept_loaded(
+        self,
+        request: InferRequest,
+        on_response: OnResponse,
+        window: Window | None,
+        callers: Sequence[Job],
+        namespace: str | None,
+        waiting_since: int,
+    ) -> Job:
+        model = self.repository.find(request.model_name, request.model_version, namespace)
+        return model.accept(request, on_response, window, callers, waiting_since)
 
     def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
         # The window bounds the queue.
@@ -149,10 +180,10 @@ class Engine:
         return np.empty(size, np.uint8).data
 
     def hold_bytes(self, count: int) -> None:
-        self.runtime.hold_bytes(count)
+        self._frontends_account.admit(count, count)
 
     def release_bytes(self, count: int) -> None:
-        self.runtime.held_bytes -= count
+        self._frontends_account.add(-count)
 
     def add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         self.metrics.watch(name, description, read)
@@ -184,8 +215,7 @@ class Engine:
             work_deadline - monotonic(),
         ):
             logger.warning("Work is still under way, and --exit-timeout-secs is nearly over")
-            for call in waiting:
-                call.abandon(shutting_down())
+            waiting.abandon(shutting_down())
             for model in models():
                 abandon(model.jobs, "the server shut down")
         try:

@@ -59,7 +59,8 @@ class Settings:
     execute_timeout_secs: float = 0
     stream_window: Window = field(default_factory=Window)
     stalled_reader_timeout_secs: float = 120
-    max_held_bytes: int = 4 << 30
+    max_held_bytes: int = 0
+    """0 for a quarter of the memory that the server may use, up to 4 GiB."""
     response_cache_bytes: int = 0
     allow_client_shm: bool = False
 

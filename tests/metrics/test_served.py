@@ -19,7 +19,8 @@ def execute(requests):
     for request in requests:
         if request.inputs["IN"].item() < 0:
             raise ValueError("negative")
-        request.respond({"OUT": request.inputs["IN"]}, {"span": request.trace_parent})
+        context = {"span": request.trace_parent, "state": request.trace_state}
+        request.respond({"OUT": request.inputs["IN"]}, context)
 """
 ANSWERS_LATER = """
 import threading
@@ -130,9 +131,20 @@ def test_failure_marks_the_span(server, collector):
     assert all("negative" in span.status.message for span in spans_of(collector, 3, "echo"))
 
 
-@pytest.mark.parametrize("headers", [None, traceparent(4, flags="00")])
-def test_at_rate_zero_only_sampled_callers_are_traced(server, headers):
-    assert infer(server, "echo", headers=headers).json()["parameters"]["span"] == ""
+def test_at_rate_zero_only_sampled_callers_are_traced(server):
+    assert infer(server, "echo").json()["parameters"]["span"] == ""
+
+
+@pytest.mark.parametrize("model", ["echo", "chain"])
+def test_a_model_gets_its_callers_context_sampled_or_not(server, collector, model):
+    trace = 40 + len(model)
+    unsampled = traceparent(trace, flags="00") | {"tracestate": "a=1,b=2"}
+    given = infer(server, model, headers=unsampled).json()["parameters"]
+    assert given == {"span": unsampled["traceparent"], "state": "a=1,b=2"}
+    given = infer(server, model, headers=unsampled | traceparent(trace)).json()["parameters"]
+    spans = spans_of(collector, trace, model)
+    assert {span.trace_state for span in spans} == {given["state"]} == {"a=1,b=2"}
+    assert [span.name for span in spans].count("InferRequest") == 1
 
 
 def test_each_request_counts_once_by_outcome(server):

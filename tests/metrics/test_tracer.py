@@ -9,8 +9,10 @@ from tests.support.waiting import wait_until
 from tritoncore.errors import ServingError, invalid
 from tritoncore.messages import InferRequest
 from tritoncore.metrics.tracing import Tracer, writer
-from tritoncore.metrics.tracing.trace import parse_traceparent
+from tritoncore.metrics.tracing.trace import parse_context
 from tritoncore.settings import Settings
+
+IDS = f"{'1' * 32}-{'1' * 16}"
 
 
 @pytest.fixture
@@ -168,7 +170,15 @@ def test_stalled_sink_costs_traces_and_not_memory(new_tracer, caplog):
 
 
 @pytest.mark.parametrize(
-    "header", ["", "junk", f"00-{'0' * 32}-{'1' * 16}-01", f"ff-{'1' * 32}-{'1' * 16}-01"]
+    "header",
+    ["", "junk", f"00-{'0' * 32}-{'1' * 16}-01", f"ff-{IDS}-01", f"00-{IDS}-01-more"],
 )
 def test_invalid_traceparent_is_ignored(header):
-    assert parse_traceparent(header) is None
+    assert parse_context(header, "a=b") is None
+
+
+@pytest.mark.parametrize(
+    ("sent", "kept"), [(" a=b, c=d ", "a=b, c=d"), ("a=b\r\nc: d", ""), ("a=" + "b" * 20_000, "")]
+)
+def test_tracestate_is_kept_if_it_is_fit_for_a_header(sent, kept):
+    assert parse_context(f"01-{IDS}-01-more", sent).state == kept

@@ -32,9 +32,10 @@ class Bench:
         )
         self.items = []
 
-    def add(self, rows=1, key=None, priority=0, timeout_us=0):
+    def add(self, rows=1, key=None, priority=0, timeout_us=0, deadline_us=0):
         item = Item(n=len(self.items), rows=rows, batching_key=key, accepted_ns=self.now)
         item.priority, item.timeout_us = priority, timeout_us
+        item.deadline_ns, item.later_steps_ns = deadline_us and self.now + deadline_us * US, 0
         self.items.append(item)
         self.policy.add(item, self.now)
         self.tick(0)
@@ -187,7 +188,7 @@ def test_each_request_may_have_a_priority_level_of_its_own():
     assert [item.priority for item in bench.policy] == sorted(levels)
     for item in bench.items:
         bench.policy.remove(item, 0)
-    assert not bench.policy._queue._lines
+    assert not bench.policy._queue.lines
 
 
 def test_each_shape_has_a_line_and_the_oldest_head_goes_first():
@@ -239,6 +240,7 @@ def test_the_lines_act_as_one_sorted_list_of_requests(seed):
         max_rows=4,
         depth=chance.choice([0, 3]),
     )
+    bench.policy._overload.note_departure = lambda *_: None  # Overload has tests of its own.
     waiting, rejected = [], []
     for _ in range(400):
         event = chance.random()

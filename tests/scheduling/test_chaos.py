@@ -1,16 +1,23 @@
 """Random requests, cancellations, reloads and lost instances, over every kind of scheduler."""
 
 import random
+import time
 from contextlib import suppress
 
 import pytest
 
-from tests.scheduling.rig import DECOUPLED, instances, row
+from tests.scheduling.rig import DECOUPLED, echo, instances, row, value_of
 from tests.scheduling.test_streams import Counter
 from tests.support.repository import parameter
 from tests.support.waiting import wait_until
 from tritoncore import ServingError
 from tritoncore.backend import InferRequest, Window
+
+
+def fails_on_nine(requests):
+    if 9 in map(value_of, requests):
+        raise ServingError("nine")
+    echo(requests)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -19,6 +26,7 @@ def test_every_request_ends_once_and_nothing_stays_held(rig, seed):
     limited = 'rate_limiter { resources { name: "r" count: 1 } }'
     configs = {
         "batched": ["dynamic_batching { preserve_ordering: true }"],
+        "fragile": ["dynamic_batching {}", parameter("tritoncore.retry_singly", "true")],
         "cached": ["response_cache { enable: true }"],
         "stateful": ["sequence_batching { max_sequence_idle_microseconds: 20000 }"],
         "stream": [DECOUPLED, parameter("tritoncore.max_unfinished_requests", 2)],
@@ -28,19 +36,21 @@ def test_every_request_ends_once_and_nothing_stays_held(rig, seed):
     def write(name):
         group = instances(chance.randint(1, 3), "" if name == "stream" else limited)
         edition = parameter("edition", chance.randint(1, 2))
-        run = {"run": Counter()} if name == "stream" else {}
-        rig.model(name, *configs[name], group, edition, max_batch=3, **run)
+        run = {"stream": Counter(), "fragile": fails_on_nine}.get(name, echo)
+        rig.model(name, *configs[name], group, edition, max_batch=3, run=run)
 
     for name in configs:
         write(name)
     rig.chain("plain", "batched", "swapped", "stateful")
     rig.chain("streaming", "cached", "stream", "swapped")
+    rig.chain("retrying", "fragile", "cached", "fragile")
     rig.chain("nested", "streaming", "batched")
     rig.start(
         model_control_mode="explicit",
         load_model=["*"],
         rate_limit="execution_count",
         response_cache_bytes=10_000,
+        max_held_bytes=chance.choice([100_000, 0]),
     )
     calls = []
 
@@ -51,10 +61,11 @@ def test_every_request_ends_once_and_nothing_stays_held(rig, seed):
             finals.append(True) if response.final else call.mark_read()
 
         request = InferRequest(
-            chance.choice([*configs, "plain", "streaming", "nested"]),
-            {"IN": row(chance.randint(0, 9))},
+            chance.choice([*configs, "plain", "streaming", "retrying", "nested"]),
+            {"IN": row(*[chance.randint(0, 9)] * chance.choice([1, 1, 5000]))},
             timeout_us=chance.choice([0, 0, 200]),
-            sequence_id=chance.randint(1, 4),
+            deadline_ns=chance.choice([0, time.monotonic_ns() + 10**6]),
+            sequence_id=chance.randint(0, 4),
             sequence_start=chance.random() < 0.6,
             sequence_end=chance.random() < 0.4,
             nbytes=1,
@@ -82,5 +93,5 @@ def test_every_request_ends_once_and_nothing_stays_held(rig, seed):
     wait_until(lambda: not any(runtime.limiter._in_use.values()))
     assert [load.exception() for load in loads] == [None] * len(loads)
     assert all(len(finals) == 1 for _, finals in calls)
-    assert (runtime.held_bytes, runtime.fatal_reason) == (0, "")
+    assert (runtime.budget.held, runtime.fatal_reason) == (0, "")
     assert [rig.pending(name) for name in configs] == [0] * len(configs)

@@ -1,6 +1,7 @@
 import threading
 import time
 
+import numpy as np
 import pytest
 
 from tests.scheduling.rig import DECOUPLED, TENSORS, echo, instances, row, step
@@ -88,14 +89,14 @@ def test_an_error_names_the_step_and_cancels_its_siblings(rig):
     assert rig.pending("busy") == 0
 
 
-def test_a_tensor_that_a_step_left_out_is_named(rig):
+def test_a_tensor_that_a_step_left_out_is_missed_only_by_a_step_that_needs_it(rig):
     rig.model("mute", run=lambda requests: requests[0].respond({}))
     rig.model("after")
     rig.chain("early", "mute", "after")
     rig.chain("late", "after", "mute")
     rig.start()
     assert "'IN' from 'link1' (absent)" in rig.send("early", 1).error().message
-    assert "step 2 (model 'mute'): it did not give 'OUT'" in rig.send("late", 1).error().message
+    assert rig.send("late", 1).values() == []
 
 
 @pytest.mark.parametrize("config", [[], [DECOUPLED]])
@@ -254,3 +255,79 @@ def test_a_response_that_lacks_a_tensor_skips_its_steps_and_keeps_its_place(rig,
     responses = rig.server.stream("whole", {"IN": row(0)})
     assert [{n: t.item() for n, t in each.outputs.items()} for each in responses] == sent
     assert rig.started("later") == [2, 4]
+
+
+def test_a_failed_step_counts_under_its_own_reason_and_its_ensemble_under_other(rig):
+    rig.model("bad", run=lambda requests: requests[0].fail(ServingError("no")))
+    rig.chain("whole", "bad")
+    rig.start()
+    rig.send("whole", 1).error()
+    rig.occupy("bad")
+    cancelled = rig.send("whole", 2)
+    cancelled.cancel()
+    cancelled.error()
+    for model, reason in ("bad", "BACKEND"), ("whole", "OTHER"):
+        assert rig.metric("nv_inference_request_failure", model, reason) == 1
+        assert rig.metric("nv_inference_request_failure", model, "CANCELED") == 1
+
+
+@pytest.mark.parametrize("config", [[], [DECOUPLED]])
+def test_a_step_whose_output_nothing_reads_is_run(rig, config):
+    rig.model("main", *config)
+    rig.model("audit")
+    steps = step("main", {"IN": "IN"}, {"OUT": "OUT"}), step("audit", {"IN": "OUT"}, {"OUT": "no"})
+    rig.ensemble("whole", *steps)
+    rig.start()
+    assert (rig.send("whole", 7).values(), rig.started("audit")) == ([7], [7])
+
+
+def detect(requests):
+    count = int(requests[0].inputs["IN"][0, 0])
+    requests[0].respond({"OUT": np.arange(count, dtype=np.int32).reshape(-1, 1)})
+
+
+@pytest.mark.parametrize("count", [4, 9, 150])
+@pytest.mark.parametrize("last", ["classify", "inner"])
+def test_a_step_runs_in_parts_when_it_gets_too_many_rows(rig, count, last):
+    rig.model("detect", run=detect)
+    rig.model("classify", instances(3), max_batch=4)
+    rig.chain("inner", "classify")
+    rig.chain("whole", "detect", last)
+    rig.start()
+    assert rig.send("whole", count).read().outputs["OUT"].tolist() == [[n] for n in range(count)]
+    assert sorted(rig.started("classify")) == list(range(0, count, 1 if last == "inner" else 4))
+
+
+@pytest.mark.parametrize(
+    ("run", "config", "words"),
+    [
+        (lambda batch: batch[0].fail(ServingError("no")), "", "step 2 (model 'last'): no"),
+        (lambda batch: batch[0].respond({"OUT": batch[0].inputs["IN"].T}), "", "cannot be joined"),
+        (echo, DECOUPLED, "takes at most 4"),
+    ],
+)
+def test_parts_that_fail_or_do_not_fit_fail_the_request(rig, run, config, words):
+    rig.model("detect", run=detect)
+    rig.model("last", config, run=run, max_batch=4)
+    rig.chain("whole", "detect", "last")
+    rig.start()
+    assert words in rig.send("whole", 9).error().message
+
+
+@pytest.mark.parametrize("config", ["", DECOUPLED, "sequence_batching {}"])
+def test_warm_up_samples_run_through_the_steps(rig, config):
+    sample = """model_warmup { name: "w" batch_size: 1 count: 2
+        inputs { key: "IN" value { data_type: TYPE_INT32 dims: 1 zero_data: true } } }"""
+    rig.model("first")
+    rig.model("second", config)
+    rig.model("bad", run=lambda requests: requests[0].fail(ServingError("no")))
+    for name, last in ("whole", "second"), ("broken", "bad"):
+        rig.chain(name, "first", last)
+        with (rig.folder / name / "config.pbtxt").open("a") as file:
+            file.write(sample)
+    rig.start(model_control_mode="explicit", load_model=["whole"])
+    assert rig.started("second") == [0, 0]
+    assert rig.metric("nv_inference_request_success", "whole") == 0
+    with pytest.raises(ServingError, match=r"warm-up sample 'w' failed: .*step 2"):
+        rig.server.load_model("broken")
+    assert rig.on_loop(lambda engine: engine.runtime.budget.held) == 0

@@ -285,3 +285,52 @@ def test_preserve_ordering_holds_across_shapes(rig, policy, batches):
     wait_until(lambda: len(ended) == 3)
     assert [response.outputs["OUT"][0, 0] for response in ended] == [1, 2, 3]
     assert rig.batches["m"][1:] == batches
+
+
+@pytest.mark.parametrize("how", ["raises", "fails all", "fails one"])
+def test_a_failed_batch_can_be_run_again_singly(rig, how):
+    def run(requests):
+        if 2 not in map(value_of, requests):
+            echo(requests)
+            return
+        if how == "raises":
+            raise ServingError("bad")
+        for request in requests:
+            if how == "fails all" or value_of(request) == 2:
+                request.fail(ServingError("bad"))
+            else:
+                echo([request])
+
+    retries = parameter("tritoncore.retry_singly", "true")
+    rig.model("m", "dynamic_batching {}", retries, max_batch=3, run=run)
+    rig.start()
+    rig.occupy("m")
+    readers = [rig.send("m", value) for value in range(1, 5)]
+    rig.open_all()
+    assert readers.pop(1).error().message == "bad"
+    assert [reader.values() for reader in readers] == [[1], [3], [4]]
+    again = [] if how == "fails one" else [[1], [2], [3]]
+    assert rig.batches["m"] == [[0], [1, 2, 3], *again, [4]]
+    assert (rig.pending("m"), rig.metric("nv_inference_request_failure", "m")) == (0, 1)
+
+
+def test_a_batch_that_runs_on_after_its_callers_left_is_reported(rig, caplog, monkeypatch):
+    monkeypatch.setattr("tritoncore.scheduling.instance.LONG_AFTER_SECS", 0.01)
+    rig.model("m")
+    rig.start(model_control_mode="explicit", load_model=["m"])
+
+    def is_ready():
+        return rig.on_loop(lambda engine: engine.is_model_ready("m"))
+
+    for value in 1, 2:
+        rig.close("m", value)
+        reader = rig.send("m", value)
+        wait_until(lambda: value in rig.started("m"))  # noqa: B023
+        reader.cancel()
+        wait_until(lambda: caplog.text.count("long after its callers left, at:") == value)  # noqa: B023
+        assert ("pass_gate" in caplog.text, is_ready()) == (True, False)
+        if value == 1:
+            rig.open("m", 1)
+            wait_until(is_ready)
+    rig.server.load_model("m")
+    assert rig.send("m", 3).values() == [3]

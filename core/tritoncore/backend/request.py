@@ -42,7 +42,13 @@ class Request(ABC):
     @property
     @abstractmethod
     def trace_parent(self) -> str:
-        """The W3C `traceparent` of the request's span; empty unless it is being traced."""
+        """The W3C `traceparent` of the request's span; if it has none, its caller's.
+
+        It is empty unless the trace mode is `opentelemetry`.
+        """
+
+    trace_state: str = ""
+    """The `tracestate` that goes with it."""
 
     @abstractmethod
     def respond(

@@ -53,7 +53,8 @@ _FLAGS = {
         "model waits.",
         "--stalled-reader-timeout-secs SECS": "Cancel a stream whose window has been full for this "
         "long; 0 never does.",
-        "--max-held-bytes BYTES": "Refuse new requests while those held add up to this size.",
+        "--max-held-bytes BYTES": "Refuse new requests while those held add up to this size; "
+        "by default a quarter of the container's memory, up to 4 GiB.",
         "--cache-config local,size=BYTES": "Turn on the response cache.",
         "--allow-client-shm": "Let clients register system and CUDA shared memory.",
     },

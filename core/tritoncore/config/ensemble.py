@@ -207,7 +207,11 @@ def _check_unused(sources: dict[str, _End], used: set[str], report: Report) -> N
             report.error(end.field, f"no step reads {end.label}", fix)
         else:
             message = f"nothing reads tensor '{name}', from {end.label}"
-            report.warn(end.field, message, "remove it from the output_map")
+            if any(each.step == end.step and other in used for other, each in sources.items()):
+                report.warn(end.field, message, "remove it from the output_map")
+            else:
+                fix = "remove the step, unless it is there for its effects"
+                report.warn(end.field, f"{message}; the step still runs for every request", fix)
 
 
 def _check_cycles(config: ModelConfig, sources: dict[str, _End], report: Report) -> None:

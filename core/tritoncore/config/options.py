@@ -69,6 +69,7 @@ class ModelOptions:
     execute_timeout_secs: Annotated[float, Option.seconds()] = 0
     """0 for none."""
     unload_before_reload: Annotated[bool, Option.switch()] = False
+    retry_singly: Annotated[bool, Option.switch()] = False
     any_rank: Annotated[tuple[str, ...], _TENSOR_NAMES] = ()
     process: Annotated[str, _PROCESS] = ""
     """Empty for the backend's default."""

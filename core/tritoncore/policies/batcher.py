@@ -8,12 +8,14 @@ from whatever has arrived by then.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Generic, TypeAlias
 
-from tritoncore.config.schema import ModelConfig, ModelDynamicBatching
+from tritoncore.config.schema import ModelConfig
+from tritoncore.errors import Code, ServingError
+from tritoncore.policies.overload import Overload
 from tritoncore.policies.policy import NEVER, Drop, Policy, Rule, Runner, T
-from tritoncore.policies.queue import RequestQueue
+from tritoncore.policies.queue import Line, RequestQueue
 
 Proposal: TypeAlias = tuple[list[T], bool, int]
 """The batch, which is empty if it is better to wait; whether it is complete, in that neither time
@@ -100,42 +102,98 @@ class DynamicBatcher(Policy[T]):
                 rule if by_shape else _within_one_shape(rule),
             )
         else:
-            batching = ModelDynamicBatching()
-            batching.default_queue_policy.allow_timeout_override = True
             self._former = BatchFormer(1)
-        self._queue = RequestQueue(config.name, batching, drop, by_shape)
+        self._queue = RequestQueue(config, drop, by_shape)
+        self._model = config.name
+        self._drop = drop
+        self._keeps_order = config.dynamic_batching.preserve_ordering
+        self._overload = Overload()
+        self._retries: dict[T, None] = {}
         self._fixed_depth = depth
         self._depth = depth or 0
 
     def __iter__(self) -> Iterator[T]:
-        return iter(self._queue)
+        return chain(self._retries, self._queue)
 
     def add(self, ticket: T, now: int) -> None:
         self._queue.add(ticket, now)
 
     def remove(self, ticket: T, now: int) -> None:
+        if ticket in self._retries:
+            del self._retries[ticket]
+            return
+        if line := self._queue.line_of(ticket):
+            head_wait = now - next(iter(line)).accepted_ns
+            was_passed_over = ticket in self._queue.passed_over_until.entries
+            if was_passed_over or now - ticket.accepted_ns >= 0.75 * head_wait:
+                self._overload.note_departure(ticket, now)
         self._queue.remove(ticket)
+
+    def note_run(self, duration: int) -> None:
+        self._overload.run_times.append(duration)
+
+    def retry_singly(self, tickets: list[T]) -> None:
+        self._retries.update(dict.fromkeys(tickets))
+
+    def hold_back(self, ticket: T, held: bool) -> None:
+        # In a fixed order, the later responses would wait for it.
+        if not self._keeps_order and ticket not in self._retries:
+            self._queue.hold_back(ticket, held)
 
     def begin_round(self, now: int) -> None:
         self._queue.advance(now)
 
     def peek(self, instance: Runner, now: int) -> list[T]:
+        if self._retries:
+            return [next(iter(self._retries))]
         while line := self._queue.turns.first:
             if line.staged:
-                return line.staged[0]
-            batch, _, due = self._former.propose(line, now)
-            if batch:
+                batch = line.staged[0]
+            else:
+                batch, _, due = self._former.propose(line, now)
+                if not batch:
+                    self._queue.set_aside(line, due)
+                    continue
+            head = batch[0]
+            may_leave = head.deadline_ns or self._overload.patience
+            if not (may_leave and self._should_yield(line, batch, now)):
                 return batch
-            self._queue.set_aside(line, due)
+            if head.deadline_ns or self._keeps_order:
+                self._refuse_late(head, now)
+            else:
+                self._queue.pass_over(head, head.accepted_ns + 2 * self._overload.patience)
         return []
+
+    def _should_yield(self, line: Line[T], batch: list[T], now: int) -> bool:
+        """Whether the head is too late, and a request that is not could have its place."""
+        is_too_late = self._overload.is_too_late
+        # A request that is delayed already has nowhere further back to go.
+        if (line.lane_order[0] % 2 and not batch[0].deadline_ns) or not is_too_late(batch[0], now):
+            return False
+        lines = self._queue.lines
+        newest = (next(reversed(each.first_lane())) for each in reversed(lines.values()))
+        others_wait = line.length > len(batch) or len(lines) > 1
+        return others_wait and not all(is_too_late(each, now) for each in islice(newest, 16))
+
+    def _refuse_late(self, ticket: T, now: int) -> None:
+        self._queue.remove(ticket)
+        self._overload.note_refusal(ticket, now)
+        message = (
+            f"model '{self._model}' is overloaded: after {(now - ticket.accepted_ns) // 1000} "
+            "microseconds in its queue, the request could not have been answered in time"
+        )
+        self._drop(ticket, ServingError(message, Code.UNAVAILABLE), "REJECTED")
 
     def is_next_staged(self) -> bool:
         line = self._queue.turns.first
         return bool(line and line.staged)
 
     def start(self, instance: Runner, tickets: list[T]) -> list[T]:
-        assert self._queue.turns.first
-        self._queue.remove_head(self._queue.turns.first, tickets)
+        self._overload.note_start(len(tickets))
+        if self._retries:
+            del self._retries[tickets[0]]
+        elif line := self._queue.turns.first:
+            self._queue.remove_head(line, tickets)
         return tickets
 
     def end_round(self, now: int) -> int:

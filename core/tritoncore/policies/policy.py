@@ -21,6 +21,10 @@ class Ticket(Protocol):
     priority: int
     timeout_us: int
     accepted_ns: int
+    deadline_ns: int
+    """When its caller will leave; 0 if that is not known."""
+    later_steps_ns: int
+    """How long its ensemble is likely to take after it."""
 
 
 class Runner(Protocol):
@@ -78,6 +82,16 @@ class Policy(ABC, Generic[T]):
     def finish(self, batch: list[T], now: int) -> list[T]:
         """`execute` has returned. Gives back the requests that are pending again."""
         return []
+
+    def note_run(self, duration: int) -> None:
+        """How long an execution took."""
+
+    def retry_singly(self, tickets: list[T]) -> None:
+        """Makes them pending again, ahead of all others."""
+        raise NotImplementedError
+
+    def hold_back(self, ticket: T, held: bool) -> None:
+        """Asks that a pending request not be started for now, or takes that back."""
 
     @abstractmethod
     def set_instances(self, instances: Sequence[Runner], now: int) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator
 from itertools import chain, count
 from typing import Generic
 
-from tritoncore.config.schema import ModelDynamicBatching, ModelQueuePolicy
+from tritoncore.config.schema import ModelConfig, ModelDynamicBatching, ModelQueuePolicy
 from tritoncore.errors import Code, ServingError
 from tritoncore.policies.policy import NEVER, Drop, T, Ticket
 from tritoncore.policies.ranking import Ranking
@@ -50,6 +50,9 @@ class Line(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return chain.from_iterable(map(self.lanes.__getitem__, self.lane_order))
 
+    def first_lane(self) -> OrderedDict[T, int]:
+        return self.lanes[self.lane_order[0]]
+
     def remove(self, ticket: T, lane: int) -> None:
         tickets = self.lanes[lane]
         del tickets[ticket]
@@ -60,28 +63,33 @@ class Line(Generic[T]):
 
 
 class RequestQueue(Generic[T]):
-    def __init__(
-        self, model: str, config: ModelDynamicBatching, drop: Drop[T], by_shape: bool
-    ) -> None:
+    def __init__(self, model: ModelConfig, drop: Drop[T], by_shape: bool = True) -> None:
+        config = model.dynamic_batching
+        if not model.HasField("dynamic_batching"):
+            config = ModelDynamicBatching()
+            config.default_queue_policy.allow_timeout_override = True
         self.turns: Ranking[Line[T]] = Ranking()
         """The lines that are not set aside, by the places of their heads."""
         self.set_aside_until: Ranking[Line[T]] = Ranking()
         self.timeouts: Ranking[T] = Ranking()
+        self.passed_over_until: Ranking[T] = Ranking()
         self.staged = 0
-        self._model = model
+        self._held_back: dict[T, int] = {}
+        """They are in no line, and map to the lanes that they left."""
+        self._model = model.name
         self._drop = drop
         self._by_shape = by_shape
         self._level_count = config.priority_levels
         self._default_level = config.default_priority_level if config.priority_levels else 0
         self._default_policy = _LevelPolicy(config.default_queue_policy)
         self._policies = {n: _LevelPolicy(each) for n, each in config.priority_queue_policy.items()}
-        self._lines: dict[Hashable, Line[T]] = {}
+        self.lines: dict[Hashable, Line[T]] = {}
         self._sizes: dict[int, int] = {}
         """Of the levels that have requests and a `max_queue_size`."""
         self._arrivals = count()
 
     def __iter__(self) -> Iterator[T]:
-        return chain.from_iterable(self._lines.values())
+        return chain(*self.lines.values(), self._held_back)
 
     def add(self, ticket: T, now: int) -> None:
         level = self._level_of(ticket) if ticket.priority else self._default_level
@@ -104,7 +112,7 @@ class RequestQueue(Generic[T]):
         self._leave(ticket)
 
     def remove_head(self, line: Line[T], tickets: list[T]) -> None:
-        if self._sizes or self.timeouts.entries:
+        if self._sizes or self.timeouts.entries or self.passed_over_until.entries:
             for ticket in tickets:
                 self._forget(ticket)
         rows_before = line.rows
@@ -129,8 +137,22 @@ class RequestQueue(Generic[T]):
         self.staged += 1
 
     def unstage_all(self) -> None:
-        for line in self._lines.values():
+        for line in self.lines.values():
             self._unstage(line)
+
+    def line_of(self, ticket: T) -> Line[T] | None:
+        return self.lines.get(ticket.batching_key if self._by_shape else None)
+
+    def pass_over(self, ticket: T, until: int) -> None:
+        """Until then, it waits with the delayed requests of its level."""
+        self._move(ticket, 2 * self._level_of(ticket) + 1)
+        self.passed_over_until.put(ticket, until)
+
+    def hold_back(self, ticket: T, held: bool) -> None:
+        if held:
+            self._held_back[ticket] = self._leave(ticket)
+        elif ticket in self._held_back:
+            self._enter(ticket, self._leave(ticket))
 
     def set_aside(self, line: Line[T], until: int) -> None:
         """It has no turn until that time, or until it changes."""
@@ -141,13 +163,17 @@ class RequestQueue(Generic[T]):
         """Recalls the lines, and rejects or delays the requests, whose time is up."""
         while (line := self.set_aside_until.first) and self.set_aside_until.first_rank <= now:
             self._give_turn(line)
+        passed_over = self.passed_over_until
+        while (ticket := passed_over.first) is not None and passed_over.first_rank <= now:
+            passed_over.discard(ticket)
+            self._move(ticket, 2 * self._level_of(ticket))
         while (ticket := self.timeouts.first) is not None and self.timeouts.first_rank <= now:
             level = self._level_of(ticket)
             policy = self._policies.get(level, self._default_policy)
             if policy.delays:
                 self.timeouts.discard(ticket)
-                self._leave(ticket)
-                self._enter(ticket, 2 * level + 1)
+                passed_over.discard(ticket)
+                self._move(ticket, 2 * level + 1)
             else:
                 self.remove(ticket)
                 message = (
@@ -161,9 +187,9 @@ class RequestQueue(Generic[T]):
 
     def _enter(self, ticket: T, lane: int) -> None:
         key = ticket.batching_key if self._by_shape else None
-        line = self._lines.get(key)
+        line = self.lines.get(key)
         if line is None:
-            line = self._lines[key] = Line(key)
+            line = self.lines[key] = Line(key)
         tickets = line.lanes.get(lane)
         if opens_lane := tickets is None:
             tickets = line.lanes[lane] = OrderedDict()
@@ -176,12 +202,24 @@ class RequestQueue(Generic[T]):
         if opens_lane or line in self.set_aside_until.entries:
             self._give_turn(line)
 
-    def _leave(self, ticket: T) -> None:
-        line = self._lines[ticket.batching_key if self._by_shape else None]
+    def _leave(self, ticket: T) -> int:
+        """Returns the lane that it was in."""
+        if ticket in self._held_back:
+            return self._held_back.pop(ticket)
+        line = self.lines[ticket.batching_key if self._by_shape else None]
         lane = 2 * self._level_of(ticket)
-        line.remove(ticket, lane if ticket in line.lanes.get(lane, ()) else lane + 1)
+        lane += ticket not in line.lanes.get(lane, ())
+        line.remove(ticket, lane)
         self._unstage(line)
         self._give_turn(line)
+        return lane
+
+    def _move(self, ticket: T, lane: int) -> None:
+        if ticket in self._held_back:
+            self._held_back[ticket] = lane
+        else:
+            self._leave(ticket)
+            self._enter(ticket, lane)
 
     def _unstage(self, line: Line[T]) -> None:
         self.staged -= len(line.staged)
@@ -190,6 +228,7 @@ class RequestQueue(Generic[T]):
 
     def _forget(self, ticket: T) -> None:
         self.timeouts.discard(ticket)
+        self.passed_over_until.discard(ticket)
         level = self._level_of(ticket)
         if (size := self._sizes.pop(level, 0)) > 1:
             self._sizes[level] = size - 1
@@ -202,4 +241,4 @@ class RequestQueue(Generic[T]):
             self.turns.put(line, lane * NEVER + next(iter(line.lanes[lane].values())))
         else:
             self.turns.discard(line)
-            del self._lines[line.key]
+            del self.lines[line.key]

@@ -16,7 +16,7 @@ from tritoncore.backend.placement import Placement, place
 from tritoncore.config import apply_defaults
 from tritoncore.config.schema import ModelInstanceGroup
 from tritoncore.devices.heap import release_free_memory
-from tritoncore.errors import ServingError, as_serving_error
+from tritoncore.errors import ServingError
 from tritoncore.repository import folders, warmup
 from tritoncore.repository.backends import Backends
 from tritoncore.repository.initial_state import read_initial_state
@@ -24,7 +24,7 @@ from tritoncore.repository.progress import Progress
 from tritoncore.repository.revision import Revision
 from tritoncore.repository.services import LoadWaits, ModelServices
 from tritoncore.repository.threads import finish_all, in_thread
-from tritoncore.scheduling import InstanceRunner, Runtime, ServedModel, remove_instance, warm_up
+from tritoncore.scheduling import InstanceRunner, Runtime, ServedModel, remove_instance
 
 logger = logging.getLogger("tritoncore.repository")
 
@@ -194,19 +194,9 @@ class BackendModel:
             self._runners[placement.name] = placement, runner
             if self._samples and not placement.group.passive:
                 with progress.cancelling_task(runner.log_stack):
-                    await self._warm_up(served, runner)
+                    await warmup.run_samples(self._samples, served, runner)
         finally:
             progress.threads -= threads
-
-    async def _warm_up(self, served: ServedModel, runner: InstanceRunner) -> None:
-        for sample in self._samples:
-            try:
-                for _ in range(sample.count):
-                    await warm_up(served, runner, sample.requests(served.name, served.version))
-            except Exception as error:
-                cause = as_serving_error(error)
-                message = f"warm-up sample '{sample.name}' failed: {cause.message}"
-                raise ServingError(message, cause.code) from error
 
 
 def _is_stuck(runner: InstanceRunner) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError
 from tritoncore.repository.changes import changed_paths
 from tritoncore.repository.progress import Progress
@@ -25,6 +26,7 @@ class Attempt:
     versions: list[int] = field(default_factory=list)
     steps_tried_at: int | None = None
     """For an ensemble, the catalog's `changes` when its steps were looked for."""
+    config: ModelConfig | None = None
 
 
 class Entry:

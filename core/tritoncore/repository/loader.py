@@ -47,6 +47,7 @@ class Loader:
     def __init__(
         self, runtime: Runtime, catalog: Catalog, locator: Locator, backends: Backends
     ) -> None:
+        self._runtime = runtime
         self._settings = runtime.settings
         self._catalog = catalog
         self._locator = locator
@@ -123,7 +124,10 @@ class Loader:
         revision = await self._read(entry, how, progress)
         try:
             steps_tried_at = self._catalog.changes if revision.is_ensemble else None
-            entry.attempt = Attempt(revision.files, revision.versions, steps_tried_at)
+            entry.attempt = Attempt(
+                revision.files, revision.versions, steps_tried_at, revision.config
+            )
+            self._runtime.waiting.review(self._runtime.models, entry.name)
             await self._load_steps(entry, revision, how, progress)
             await self._rollouts.replace(entry, revision, progress)
             entry.required |= not how.on_demand

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from tritoncore.backend import Services
+from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore.repository import ensembles
 from tritoncore.repository.backends import Backends
@@ -169,6 +170,12 @@ class Repository:
         if any(entry.routes for entry in entries):
             return None
         return self._shared(name, partial(self._demand, name))
+
+    def expected(self, name: str) -> tuple[ModelConfig, str, str] | None:
+        for entry in self._catalog.named(name):
+            if (attempt := entry.attempt) and attempt.config and entry.operations:
+                return attempt.config, str(max(attempt.versions, default="")), entry.namespace
+        return None
 
     def _shared(self, name: str, wait: Callable[[], Coroutine[Any, Any, None]]) -> Awaitable[None]:
         """One task for all who wait, so that they go on in the order in which they came."""

@@ -5,7 +5,7 @@ import time
 from copy import deepcopy
 
 from tritoncore.config.schema import ModelConfig
-from tritoncore.repository import folders
+from tritoncore.repository import folders, warmup
 from tritoncore.repository.backend_model import BackendModel, Removal
 from tritoncore.repository.backends import Backends
 from tritoncore.repository.changes import touches_version
@@ -88,7 +88,13 @@ async def open_ensemble(
     if decoupled:
         config.model_transaction_policy.decoupled = True
     labels = await in_thread(folders.read_labels, revision.folder, config)
+    samples = await in_thread(warmup.read_samples, revision.folder, config)
     served = ServedModel(runtime, revision.name, number, config, namespace=namespace, labels=labels)
+    try:
+        await warmup.run_samples(samples, served, None)
+    except BaseException:
+        served.close()
+        raise
     return LoadedVersion(served, revision, None)
 
 

@@ -1,4 +1,4 @@
-"""Turns a config's `model_warmup` samples into requests."""
+"""Turns a config's `model_warmup` samples into requests, and runs them."""
 
 import math
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ import numpy as np
 
 from tritoncore.config.schema import ModelConfig, ModelInput, ModelWarmup
 from tritoncore.config.tensors import translate
-from tritoncore.errors import ServingError, invalid
+from tritoncore.errors import ServingError, as_serving_error, invalid
 from tritoncore.messages import InferRequest
 from tritoncore.repository.folders import read_file
+from tritoncore.scheduling import InstanceRunner, ServedModel, warm_up
 from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, Array, from_raw, zeros
 
 
@@ -35,6 +36,19 @@ def read_samples(folder: Path, config: ModelConfig) -> list[Sample]:
             raise invalid(f"warm-up sample '{sample.name}': {error.message}") from None
         samples.append(Sample(sample.name, sample.count or 1, sample.batch_size, row))
     return samples
+
+
+async def run_samples(
+    samples: list[Sample], served: ServedModel, runner: InstanceRunner | None
+) -> None:
+    for sample in samples:
+        try:
+            for _ in range(sample.count):
+                await warm_up(served, runner, sample.requests(served.name, served.version))
+        except Exception as error:
+            cause = as_serving_error(error)
+            message = f"warm-up sample '{sample.name}' failed: {cause.message}"
+            raise ServingError(message, cause.code) from error
 
 
 def _row(folder: Path, config: ModelConfig, sample: ModelWarmup) -> dict[str, Array]:

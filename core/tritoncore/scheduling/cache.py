@@ -13,7 +13,7 @@ from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferResponse, Parameters
 from tritoncore.scheduling.job import Job
 from tritoncore.scheduling.lookup import Model
-from tritoncore.tensors import Array, Tensor, size_in_bytes, to_raw
+from tritoncore.tensors import Array, Tensor, size_in_memory, to_raw
 
 # Larger requests are hashed on a thread.
 _INLINE_BYTES = 128 << 10
@@ -55,7 +55,7 @@ class ResponseCache:
         """Answers the job from the cache, or enqueues it and keeps its response."""
         if job.has_device_inputs():
             enqueue(job)
-        elif sum(map(size_in_bytes, job.inputs.values())) <= _INLINE_BYTES:
+        elif sum(map(size_in_memory, job.inputs.values())) <= _INLINE_BYTES:
             self._look_up(model, job, _digest(job), enqueue)
         else:
             hashing = asyncio.get_running_loop().run_in_executor(None, _digest, job)
@@ -98,7 +98,7 @@ class ResponseCache:
 
     def _insert(self, key: _Key, response: InferResponse) -> None:
         tensors = response.outputs.values()
-        nbytes = sum(map(size_in_bytes, tensors)) + _OVERHEAD_BYTES * (len(tensors) + 1)
+        nbytes = sum(map(size_in_memory, tensors)) + _OVERHEAD_BYTES * (len(tensors) + 1)
         on_host = all(isinstance(tensor, np.ndarray) for tensor in tensors)
         if nbytes > self.limit or key in self._entries or not on_host:
             return

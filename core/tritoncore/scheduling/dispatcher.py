@@ -9,6 +9,7 @@ for the loop.
 import logging
 from collections.abc import Callable, Iterable
 from time import monotonic_ns
+from typing import cast
 
 from tritoncore.errors import Code, ServingError
 from tritoncore.metrics import ModelStats
@@ -44,6 +45,7 @@ class Dispatcher:
         make_policy: Callable[[Drop[Job]], Policy[Job]],
         order: ResponseOrder | None,
         max_unfinished: int,
+        retries_singly: bool,
     ) -> None:
         self.instances: list[InstanceRunner] = []
         self.policy = make_policy(self._drop)
@@ -51,6 +53,7 @@ class Dispatcher:
         self._lock = runtime.lock
         self._name = stats.name
         self.stats = stats
+        self.retries_singly = retries_singly
         self._free: dict[InstanceRunner, None] = {}
         self._pending = 0
         self._staged = 0
@@ -71,7 +74,7 @@ class Dispatcher:
                 if not self._round_is_due:
                     raise
                 # The queue may be full only of requests that a free instance is about to take.
-                self._match(job.accepted_ns)
+                self._match(monotonic_ns())
                 self.policy.add(job, job.accepted_ns)
             job.pending = True
             self._pending += 1
@@ -95,6 +98,16 @@ class Dispatcher:
                 )
                 self.policy.remove(job, now)
                 self._match(now)
+            elif execution := job.execution:
+                cast("InstanceRunner", execution.instance).note_departure(execution)
+
+    def hold_back(self, job: Job, held: bool) -> None:
+        with self._lock:
+            if job.pending:
+                self.policy.hold_back(job, held)
+        if not self._round_is_due:
+            self._round_is_due = True
+            self._runtime.loop.call_soon(self.match)
 
     def match(self) -> None:
         """Runs a round, on the loop."""
@@ -119,6 +132,9 @@ class Dispatcher:
                 self._runtime.limiter.release(instance.claim)
             if instance.is_up:
                 self._free[instance] = None
+            self.policy.note_run(now - execution.started_ns)
+            if execution.failures is not None:
+                self._settle_failures(execution, len(jobs))
             if self.policy.binds_instances:
                 self._requeue(jobs, self.policy.finish(jobs, now))
             # While a burst is arriving only a staged batch is taken: another would still grow.
@@ -127,6 +143,18 @@ class Dispatcher:
             ):
                 return
             self._match(now)
+
+    def _settle_failures(self, execution: Execution, count: int) -> None:
+        """A model that answered some of a batch has already told the bad requests apart."""
+        failures, execution.failures = execution.failures or {}, None
+        again = []
+        for job, error in failures.items():
+            if len(failures) < count or job.cancelled or job.finished_ns or self._refusal:
+                job.fail(error)
+            else:
+                again.append(job)
+        self.policy.retry_singly(again)
+        self._requeue([], again)
 
     def _requeue(self, jobs: list[Job], again: list[Job]) -> None:
         for job in again:
@@ -256,6 +284,9 @@ class Dispatcher:
         if instance.retiring and not self.policy.binds_instances:
             return []
         jobs = self.policy.peek(instance, now)
+        # A request that is to run again may be the very one that the order waits for.
+        if self._order and self._order.is_full and jobs and not jobs[0].started_ns:
+            return []
         if self._max_unfinished:
             return jobs[: self._max_unfinished - len(self._unfinished)]
         return jobs

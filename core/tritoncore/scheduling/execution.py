@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tritoncore.backend.batch import Batch
+from tritoncore.errors import ServingError
 from tritoncore.policies.policy import Runner
 from tritoncore.policies.rate_limiter import Claim
 
@@ -26,5 +27,7 @@ class Execution:
     rows: int
     """Not counting fillers."""
     started_ns: int
+    failures: dict[Job, ServingError] | None
+    """Kept back until `execute` returns, if the batch may be run again singly."""
     children: set[Child] | None = None
     ancestors: set[Execution] | None = None

@@ -15,7 +15,7 @@ from tritoncore.errors import ServingError
 from tritoncore.policies.rate_limiter import Claim
 from tritoncore.scheduling.execution import Execution
 from tritoncore.scheduling.executors import Enter, InstanceThread, LoopTasks
-from tritoncore.scheduling.job import Job, detached
+from tritoncore.scheduling.job import Job, detached, ignore
 from tritoncore.tensors import on_host
 
 if TYPE_CHECKING:
@@ -23,6 +23,16 @@ if TYPE_CHECKING:
     from tritoncore.scheduling.runtime import Runtime
 
 logger = logging.getLogger(__name__)
+
+LONG_AFTER_SECS = 10.0
+
+
+def _is_deserted(execution: Execution) -> bool:
+    """Whether a caller has left it, and none waits for it. A filler has no caller."""
+    jobs = execution.jobs
+    return any(job.cancelled for job in jobs) and all(
+        job.cancelled or job.finished_ns or job.on_response is ignore for job in jobs
+    )
 
 
 @dataclass(eq=False)
@@ -44,6 +54,7 @@ class InstanceRunner:
         self.is_failing = False
         """It may yet recover, but no request should wait for that."""
         self.retiring = False
+        self._deserted: Execution | None = None
         self._reason = self._not_ready = ""
         self.claim: Claim | None = None
         self.dispatcher: Dispatcher | None = None
@@ -102,6 +113,8 @@ class InstanceRunner:
 
     @property
     def unready_reason(self) -> str:
+        if self.is_up and self._deserted in self.executions:
+            return f"instance '{self.name}' is still in execute, long after its callers left"
         return self._not_ready if self.is_up else self._reason or f"instance '{self.name}' is down"
 
     def _set_health(self, is_up: bool, reason: str) -> None:
@@ -112,11 +125,7 @@ class InstanceRunner:
     @property
     def abandoned_secs(self) -> float:
         """The age of the oldest execution whose callers have all left."""
-        starts = [
-            execution.started_ns
-            for execution in tuple(self.executions)
-            if execution.jobs and all(job.cancelled for job in execution.jobs)
-        ]
+        starts = [each.started_ns for each in tuple(self.executions) if _is_deserted(each)]
         return (monotonic_ns() - min(starts)) / 1e9 if starts else 0
 
     def log_stack(self) -> None:
@@ -134,7 +143,9 @@ class InstanceRunner:
 
     def run(self, jobs: list[Job], rows: int, now: int) -> None:
         """Starts an execution. Called under the runtime's lock, on any thread."""
-        execution = Execution(self, self.claim, jobs, Batch(jobs, jobs[0].owner.layout), rows, now)
+        batch = Batch(jobs, jobs[0].owner.layout)
+        may_retry = self.dispatcher and self.dispatcher.retries_singly and len(jobs) > 1
+        execution = Execution(self, self.claim, jobs, batch, rows, now, {} if may_retry else None)
         for job in jobs:
             job.pending = False
             job.execution = execution
@@ -182,6 +193,17 @@ class InstanceRunner:
             self.dispatcher.report_fault()
         stats = self.dispatcher.stats
         stats.record_execution(execution.rows, start - began, end - start, now - end, self.gpu_uuid)
+
+    def note_departure(self, execution: Execution) -> None:
+        """One of its requests was cancelled. On the loop."""
+        # An `async def execute` waits for something else, such as a process, that watches itself.
+        if _is_deserted(execution) and not self._tasks:
+            self._runtime.loop.call_later(LONG_AFTER_SECS, self._report_deserted, execution)
+
+    def _report_deserted(self, execution: Execution) -> None:
+        if execution.batch is not None and execution is not self._deserted:
+            self._deserted = execution
+            logger.warning("%s, at:\n%s", self.unready_reason, self._thread.stack())
 
     def watch(self, timeout: float) -> None:
         """A thread cannot be stopped, so one that is stuck past the timeout fails liveness."""

@@ -22,7 +22,7 @@ from tritoncore.scheduling.mailbox import Mailbox
 from tritoncore.scheduling.nesting import Nesting, cancel_orphans
 from tritoncore.scheduling.signature import Signature
 from tritoncore.scheduling.stream import ResponseStream
-from tritoncore.tensors import Tensor, size_in_bytes
+from tritoncore.tensors import Tensor, size_in_memory
 
 
 def ignore(response: InferResponse) -> None:
@@ -49,6 +49,8 @@ class JobOwner(Protocol):
     """Takes a response to the job's caller. On the loop."""
     withdraw: Callable[["Job"], None]
     """Drops a cancelled job, if it is still pending."""
+    hold_back: Callable[["Job", bool], None]
+    """Keeps a pending job from starting, or lets it again."""
 
 
 class Job(Request, RequestRecord):
@@ -56,13 +58,16 @@ class Job(Request, RequestRecord):
         # What `Request` promises. They are copies, since a slot is quicker than a property.
         *("inputs", "outputs", "parameters", "priority", "timeout_us", "window", "trace_parent"),
         *("sequence_id", "sequence_start", "sequence_end", "device_outputs", "cancelled"),
+        "trace_state",
         # Its way through the scheduler.
+        *("deadline_ns", "later_steps_ns"),
         *("owner", "on_response", "wanted", "nbytes", "batching_key", "pending", "rescheduled"),
         *("execution", "cancel_callback", "cancel_message", "failure_reason", "__weakref__"),
         # Parts that most jobs lack.
         *("stream", "nesting", "trace", "keep_state"),
     )
     trace_parent: str
+    trace_state: str
 
     def __init__(
         self,
@@ -86,7 +91,8 @@ class Job(Request, RequestRecord):
         self.sequence_start = request.sequence_start
         self.sequence_end = request.sequence_end
         self.device_outputs = request.device_outputs
-        self.nbytes = request.nbytes
+        self.deadline_ns = request.deadline_ns
+        self.nbytes = self.later_steps_ns = 0
         self.window = window
         self.on_response = on_response
         self.accepted_ns = monotonic_ns()
@@ -95,7 +101,7 @@ class Job(Request, RequestRecord):
         self.pending = False
         """Guarded by the runtime's lock."""
         self.cancelled = self.rescheduled = self.cache_hit = False
-        self.gpu_uuid = self.trace_parent = ""
+        self.gpu_uuid = self.trace_parent = self.trace_state = ""
         self.failure_reason: FailureReason = "BACKEND"
         self.batching_key: Hashable = None
         self.execution: Execution | None = None
@@ -127,6 +133,10 @@ class Job(Request, RequestRecord):
 
     def fail(self, error: ServingError, *, final: bool = True) -> None:
         if self.finished_ns:
+            return
+        failures = self.execution.failures if self.execution else None
+        if failures is not None and self.failure_reason == "BACKEND":
+            failures.setdefault(self, error)
             return
         response = InferResponse(self.owner.name, self.owner.version, self.id, {}, None, error)
         if final or self.stream is None:
@@ -195,7 +205,7 @@ class Job(Request, RequestRecord):
         owner = self.owner
         if self.stream is None:
             raise ServingError(f"model '{owner.name}' is not decoupled, so it cannot stream")
-        nbytes = sum(map(size_in_bytes, response.outputs.values()))
+        nbytes = sum(map(size_in_memory, response.outputs.values()))
         if self.stream.add(nbytes, on_read, wait):
             owner.mailbox.post(owner.deliver, self, response)
         elif on_read:

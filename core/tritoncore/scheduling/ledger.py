@@ -6,6 +6,7 @@ from time import monotonic_ns
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import InferResponse
 from tritoncore.metrics import ModelStats, RequestRecord
+from tritoncore.scheduling.budget import Account
 from tritoncore.scheduling.job import Job, ignore
 from tritoncore.scheduling.nesting import Nesting, step_times_of
 from tritoncore.scheduling.runtime import Runtime
@@ -18,6 +19,7 @@ class Ledger:
 
     def __init__(self, runtime: Runtime, stats: ModelStats) -> None:
         self.jobs: set[Job] = set()
+        self.account = Account(runtime.budget)
         self.last_end_ns = monotonic_ns()
         self.on_end: Callable[[Job], None] | None = None
         self._runtime = runtime
@@ -50,6 +52,11 @@ class Ledger:
         job.cancel_callback = job.keep_state = None
         on_response(response)
 
+    def release(self, job: Job) -> None:
+        self.account.add(-job.nbytes)
+        if job.window:
+            self.account.budget.return_window(job.window)
+
     def _note_streamed(self, job: Job, stream: ResponseStream, response: InferResponse) -> None:
         if not stream.has_responded and (response.outputs or response.error):
             stream.has_responded = True
@@ -67,7 +74,7 @@ class Ledger:
     def _account(self, job: Job, succeeded: bool) -> None:
         self.jobs.remove(job)
         self.last_end_ns = job.ended_ns
-        self._runtime.held_bytes -= job.nbytes
+        self.release(job)
         stats, nesting = self._stats, job.nesting
         stats.open -= 1
         if nesting:

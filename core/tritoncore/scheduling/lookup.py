@@ -3,15 +3,20 @@
 from collections.abc import Awaitable, Sequence
 from typing import Protocol
 
+from tritoncore.config.schema import ModelConfig
 from tritoncore.messages import InferRequest, OnResponse, Window
 from tritoncore.metrics import ModelStats
 from tritoncore.scheduling.job import Job
+from tritoncore.scheduling.signature import Signature
 
 
 class Model(Protocol):
     """`ServedModel` implements it."""
 
     stats: ModelStats
+    signature: Signature
+    decoupled: bool
+    is_stateful: bool
 
     @property
     def labels(self) -> dict[str, list[str]]: ...
@@ -25,6 +30,7 @@ class Model(Protocol):
         on_response: OnResponse,
         window: Window | None,
         parents: Sequence[Job],
+        waiting_since: int = 0,
     ) -> Job: ...
 
     def continues(self, sequence_id: int | str) -> bool: ...
@@ -42,3 +48,6 @@ class Models(Protocol):
     ) -> Model | None: ...
 
     def load_on_demand(self, name: str) -> Awaitable[None] | None: ...
+
+    def expected(self, name: str) -> tuple[ModelConfig, str, str] | None:
+        """The config, version and namespace of a model that is being loaded, once they are read."""

@@ -16,6 +16,7 @@ from tritoncore.metrics import FailureReason
 from tritoncore.policies.batcher import DynamicBatcher
 from tritoncore.policies.policy import Drop, Policy
 from tritoncore.policies.sequences import SequenceBatcher
+from tritoncore.scheduling.budget import REQUEST_OVERHEAD, held_size
 from tritoncore.scheduling.deadlocks import refuse_deadlock
 from tritoncore.scheduling.dispatcher import Dispatcher
 from tritoncore.scheduling.ensembles.scheduler import Ensemble
@@ -75,6 +76,7 @@ class ServedModel:
         self.namespace = namespace
         self.decoupled = config.model_transaction_policy.decoupled
         self.is_iterative = config.sequence_batching.iterative_sequence
+        self.is_stateful = config.HasField("sequence_batching")
         self.signature = Signature(name, config)
         self.layout = BatchLayout(config)
         self.allocator = allocator
@@ -83,16 +85,19 @@ class ServedModel:
         self.stats = runtime.metrics.acquire(name, self.version, config, namespace)
         self.stats.idle_sources.append(self._idle_times)
         self._ledger = Ledger(runtime, self.stats)
-        self.jobs = self._ledger.jobs
+        self.jobs, self._account = self._ledger.jobs, self._ledger.account
         self.deliver: Callable[[Job, InferResponse], None] = self._ledger.deliver
         self._dispatcher: Dispatcher | None = None
+        self.ensemble: Ensemble | None = None
         self._scheduler: Dispatcher | Ensemble
         if config.HasField("ensemble_scheduling"):
-            self._scheduler = Ensemble(runtime, namespace, config)
+            self._scheduler = self.ensemble = Ensemble(runtime, namespace, config, self._account)
+            self._ledger.on_end = self.ensemble.backpressure.leave
         else:
             rule = batch_rule and guarded(batch_rule, name)
             self._scheduler = self._dispatcher = self._make_dispatcher(rule, initial_state or {})
         self.withdraw: Callable[[Job], None] = self._scheduler.withdraw
+        self.hold_back: Callable[[Job, bool], None] = self._scheduler.hold_back
 
     def _make_dispatcher(self, rule: BatchRule | None, state: Mapping[str, Array]) -> Dispatcher:
         config, max_unfinished = self.config, self.options.max_unfinished_requests
@@ -101,16 +106,28 @@ class ServedModel:
             config.dynamic_batching.preserve_ordering
             or config.sequence_batching.oldest.preserve_ordering
         ):
-            order = ResponseOrder(self.deliver, is_fixed_on_arrival(config, max_unfinished))
+            on_arrival = is_fixed_on_arrival(config, max_unfinished)
+            order = ResponseOrder(self.deliver, on_arrival, self._account)
             self.deliver = order.offer
 
         def make_policy(drop: Drop[Job]) -> Policy[Job]:
-            if config.HasField("sequence_batching"):
+            if self.is_stateful:
                 return SequenceBatcher(config, drop, SequenceInputs(config, state), rule)
             by_shape = order is None or order.on_arrival
             return DynamicBatcher(config, drop, self.options.staged_batches, rule, by_shape)
 
-        dispatcher = Dispatcher(self.runtime, self.stats, make_policy, order, max_unfinished)
+        retries = self.options.retry_singly and not (self.decoupled or self.is_stateful)
+        if self.options.retry_singly and not retries:
+            logger.warning(
+                "tritoncore.retry_singly has no effect on model '%s': a stream or a sequence "
+                "cannot run a request twice",
+                self.name,
+            )
+        dispatcher = Dispatcher(
+            self.runtime, self.stats, make_policy, order, max_unfinished, retries
+        )
+        if order:
+            order.on_room = dispatcher.match
         if max_unfinished:
             self._ledger.on_end = dispatcher.note_end
         return dispatcher
@@ -121,26 +138,35 @@ class ServedModel:
         on_response: OnResponse,
         window: Window | None = None,
         parents: Sequence[Job] = (),
+        waiting_since: int = 0,
     ) -> Job:
         """Validates and schedules a request, or counts its refusal and raises."""
         runtime = self.runtime
         reason: FailureReason = "OTHER"
         try:
-            job = self._make_job(request, on_response, window, parents)
+            rows, outputs = self._validate(request, window, parents)
             reason = "REJECTED"
             if parents:
                 self._check_nested(parents)
-                job.nesting = Nesting(parents)
-                runtime.held_bytes += job.nbytes
+                # A step's inputs are its ensemble's to count.
+                nbytes = REQUEST_OVERHEAD if is_ensemble_step(parents) else held_size(request)
+                self._account.add(nbytes)
             else:
-                runtime.hold_bytes(job.nbytes)
+                self._account.admit(nbytes := held_size(request), request.nbytes)
         except ServingError:
             self.stats.record_failure(reason, 0)
             raise
-        parent_trace = parents[0].trace if parents else None
-        if parent_trace or (runtime.tracer.active and not parents):
-            job.trace = runtime.tracer.start(self.name, self.version, request, parent_trace)
-            job.trace_parent = job.trace.parent_header if job.trace else ""
+        window = runtime.budget.grant_window(window) if window and self.decoupled else None
+        job = Job(self, request, outputs, rows, on_response, window)
+        job.nbytes = nbytes
+        if waiting_since:
+            job.accepted_ns = waiting_since
+        if self.signature.varying_inputs:
+            job.batching_key = self.signature.batching_key(job.inputs)
+        if parents:
+            job.nesting = Nesting(parents)
+        if parents or runtime.tracer.active:
+            self._trace(job, request, parents)
         try:
             # An ensemble cannot be known to be stateless, as its steps may change.
             if self._cached and (self._dispatcher or not job.sequence_id):
@@ -148,7 +174,7 @@ class ServedModel:
             else:
                 self._scheduler.enqueue(job)
         except ServingError as error:
-            runtime.held_bytes -= job.nbytes
+            self._ledger.release(job)
             self.stats.record_failure(reason if error.code is Code.UNAVAILABLE else "OTHER", 0)
             if job.trace:
                 job.ended_ns = monotonic_ns()
@@ -160,16 +186,11 @@ class ServedModel:
         self.stats.open += 1
         return job
 
-    def _make_job(
-        self,
-        request: InferRequest,
-        on_response: OnResponse,
-        window: Window | None,
-        parents: Sequence[Job],
-    ) -> Job:
-        if not self.decoupled:
-            window = None
-        elif window is None:
+    def _validate(
+        self, request: InferRequest, window: Window | None, parents: Sequence[Job]
+    ) -> tuple[int, Sequence[str]]:
+        """Returns the rows, and the outputs to give."""
+        if self.decoupled and window is None:
             raise ServingError(
                 f"model '{self.name}' is decoupled, so it must be called as a stream: "
                 f"ModelStreamInfer over gRPC, /v2/models/{self.name}/generate_stream over HTTP, "
@@ -181,10 +202,14 @@ class ServedModel:
         wanted, outputs = request.outputs, signature.output_names
         if wanted and wanted != outputs:
             outputs = signature.check_outputs(wanted)
-        job = Job(self, request, outputs, rows, on_response, window)
-        if signature.varying_inputs:
-            job.batching_key = signature.batching_key(job.inputs)
-        return job
+        return rows, outputs
+
+    def _trace(self, job: Job, request: InferRequest, parents: Sequence[Job]) -> None:
+        tracer = self.runtime.tracer
+        above = parents[0].trace if parents else None
+        if above or not parents:
+            job.trace = tracer.start(self.name, self.version, request, above)
+        job.trace_parent, job.trace_state = tracer.headers(request, job.trace)
 
     def _check_nested(self, parents: Sequence[Job]) -> None:
         if parents[0].cancelled and all(parent.cancelled for parent in parents):
@@ -215,15 +240,11 @@ class ServedModel:
     @property
     def labels(self) -> dict[str, list[str]]:
         """By output. An ensemble's outputs inherit those of the steps that make them."""
-        if isinstance(self._scheduler, Ensemble):
-            return self._scheduler.inherited_labels() | self._labels
-        return self._labels
+        return self.ensemble.inherited_labels() | self._labels if self.ensemble else self._labels
 
     def parts(self) -> tuple[Model, ...]:
         """The copies on which its answers depend: itself, and for an ensemble its steps."""
-        return (
-            (self, *self._scheduler.parts()) if isinstance(self._scheduler, Ensemble) else (self,)
-        )
+        return (self, *self.ensemble.parts()) if self.ensemble else (self,)
 
     def metadata(self) -> dict[str, Any]:
         platform = self.config.platform or self.config.backend
@@ -253,7 +274,7 @@ class ServedModel:
             return False
         if not self.runtime.cache.limit:
             problem = "the server has no cache (--cache-config=local,size=BYTES)"
-        elif self.decoupled or self.config.HasField("sequence_batching"):
+        elif self.decoupled or self.is_stateful:
             problem = "decoupled and stateful models cannot be cached"
         else:
             return True

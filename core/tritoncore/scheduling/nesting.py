@@ -37,6 +37,8 @@ class Nesting:
     children: set[Child] | None = None
     step_times: StepTimes | None = None
     """Only an ensemble's request has them."""
+    share: object = None
+    """An ensemble's `Share` of the memory between steps."""
 
 
 def nesting_of(job: Job) -> Nesting:
@@ -85,7 +87,7 @@ def cancel_orphans(job: Job) -> None:
 
 
 def fail_with_steps(ensemble: Job, error: ServingError) -> None:
-    ensemble.fail(error)
+    ensemble.refuse(error, "CANCELED" if ensemble.cancelled else "OTHER")
     for step in children_of(ensemble):
         step.cancel()
 

@@ -10,7 +10,14 @@ from numpy import ndarray
 from tritoncore.config.schema import ModelConfig, ModelInput, ModelOutput
 from tritoncore.config.tensors import any_rank_names, translate
 from tritoncore.errors import ServingError, invalid
-from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, DeviceTensor, Tensor, on_host
+from tritoncore.tensors import (
+    CONFIG_DTYPES,
+    DATATYPES,
+    DeviceTensor,
+    Tensor,
+    on_host,
+    sample_of,
+)
 
 Shape = tuple[int, ...]
 _NUMERIC = frozenset(dtype for dtype in DATATYPES if not dtype.hasobject)
@@ -64,17 +71,20 @@ class _Port:
 class Signature:
     def __init__(self, name: str, config: ModelConfig) -> None:
         self._model = name
-        self._max_rows = config.max_batch_size
+        self.max_rows = config.max_batch_size
         self._inputs = {each.name: _Port(each, config) for each in config.input}
         self._outputs = {each.name: _Port(each, config) for each in config.output}
         self._required = frozenset(each.name for each in config.input if not each.optional)
         self._ragged = frozenset(each.name for each in config.input if each.allow_ragged_batch)
         self._reshaped_inputs = [p for p in self._inputs.values() if p.inner_shape is not None]
+        self.batched = {
+            p.name for p in (*self._inputs.values(), *self._outputs.values()) if p.batched
+        }
         self.output_names = tuple(self._outputs)
         batches = config.HasField("dynamic_batching") or config.HasField("sequence_batching")
         self.varying_inputs = [
             self._inputs[each.name]
-            for each in (config.input if batches and self._max_rows > 1 else ())
+            for each in (config.input if batches and self.max_rows > 1 else ())
             if -1 in each.dims or each.optional or each.is_shape_tensor
         ]
         """Those that can make two valid requests unfit to share a batch."""
@@ -116,10 +126,10 @@ class Signature:
         if len(inputs) != len(self._inputs) and not self._required <= inputs.keys():
             missing = _listed(sorted(self._required - inputs.keys()))
             raise invalid(f"model '{self._model}' needs the input {missing}, which was not given")
-        if rows > self._max_rows:
+        if rows > self.max_rows:
             raise invalid(
                 f"input '{first}' has batch size {rows}, but model '{self._model}' takes at most "
-                f"{self._max_rows} (max_batch_size in its config)"
+                f"{self.max_rows} (max_batch_size in its config)"
             )
         for port in self._reshaped_inputs:
             if port.name in inputs and port.inner_shape is not None:
@@ -129,11 +139,27 @@ class Signature:
                 )
         return 1 if rows < 0 else rows
 
+    def excess_rows(self, inputs: dict[str, Tensor]) -> int:
+        """The rows of inputs that agree on a batch size above the model's; otherwise 0."""
+        rows = 0
+        for name, tensor in inputs.items():
+            port, shape = self._inputs.get(name), tensor.shape
+            if port and port.batched:
+                if (
+                    not shape
+                    or shape[0] <= self.max_rows
+                    or rows not in (0, shape[0])
+                    or not port.fits(shape)
+                ):
+                    return 0
+                rows = shape[0]
+        return rows
+
     def _refit(self, port: _Port, tensor: Tensor, from_ensemble: bool) -> Tensor:
         shape = tensor.shape
         if shape == port.inner_shape == ():
             return tensor.reshape(port.shape)
-        is_shape_tensor = self._max_rows and not port.batched
+        is_shape_tensor = self.max_rows and not port.batched
         # It may lead with the batch size, as a value or as an axis.
         if is_shape_tensor and (shape == (port.shape[0] + 1,) or shape[1:] == port.shape):
             return tensor
@@ -194,7 +220,10 @@ class Signature:
             return value if device_outputs else value.to_host()
         if isinstance(value, ndarray | np.generic) and (
             value.dtype in _NUMERIC
-            or (value.dtype.hasobject and all(isinstance(item, bytes) for item in value.flat))
+            or (
+                value.dtype.hasobject
+                and all(isinstance(item, bytes) for item in sample_of(np.asarray(value)))
+            )
         ):
             return np.asarray(value)
         kind = f"an array of {value.dtype}" if isinstance(value, ndarray) else type(value)

@@ -1,6 +1,7 @@
-"""Runs warm-up requests on an instance that is not serving yet."""
+"""Runs warm-up requests on an instance or an ensemble that is not serving yet."""
 
 import asyncio
+import random
 from time import monotonic_ns
 
 from tritoncore.errors import ServingError
@@ -11,9 +12,12 @@ from tritoncore.scheduling.model import ServedModel
 
 
 async def warm_up(
-    model: ServedModel, instance: InstanceRunner, requests: list[InferRequest]
+    model: ServedModel, instance: InstanceRunner | None, requests: list[InferRequest]
 ) -> None:
-    """One execution, which no metric sees. The inputs are as the model takes them."""
+    """One execution, which no metric sees. The inputs are as the model takes them.
+
+    An ensemble has no instance. To its steps' models these are requests like any other.
+    """
     errors: list[ServingError] = []
     ended = asyncio.Semaphore(0)
 
@@ -32,13 +36,26 @@ async def warm_up(
         return job
 
     jobs = [make_job(request) for request in requests]
-    with model.runtime.lock:
-        instance.run(jobs, 0, monotonic_ns())
-    while instance.executions:
-        await asyncio.sleep(0.001)
+    if instance:
+        with model.runtime.lock:
+            instance.run(jobs, 0, monotonic_ns())
+        while instance.executions:
+            await asyncio.sleep(0.001)
     for job in jobs:
-        if job.rescheduled:  # One pass is warm-up enough.
+        if model.ensemble:
+            if model.ensemble.is_stateful():
+                job.sequence_id = random.randrange(1 << 30, 1 << 31)
+                job.sequence_start = job.sequence_end = True
+            model.ensemble.enqueue(job)
+        elif job.rescheduled:  # One pass is warm-up enough.
             job.respond()
-        await ended.acquire()
+    try:
+        for _ in jobs:
+            await ended.acquire()
+    finally:
+        if model.ensemble:
+            for job in jobs:
+                job.cancel()
+                model.ensemble.backpressure.leave(job)
     if errors:
         raise errors[0]

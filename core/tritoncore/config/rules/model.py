@@ -10,7 +10,7 @@ from tritoncore.config.defaults import BACKEND_OF_PLATFORM, ENSEMBLE, is_ensembl
 from tritoncore.config.problems import FieldPath, Report
 from tritoncore.config.schema import ModelConfig, ModelInstanceGroup
 
-_NOT_FOR_ENSEMBLES = ("instance_group", "optimization", "model_warmup")
+_NOT_FOR_ENSEMBLES = ("instance_group", "optimization")
 
 
 def check_model(config: ModelConfig, report: Report) -> None:

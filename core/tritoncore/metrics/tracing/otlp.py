@@ -109,4 +109,5 @@ def _resource(settings: Mapping[str, str]) -> Resource:
 
 def _convert(context: SpanContext, remote: bool) -> api.SpanContext:
     sampled = api.TraceFlags(api.TraceFlags.SAMPLED)
-    return api.SpanContext(context.trace_id, context.span_id, remote, sampled)
+    state = api.TraceState.from_header([context.state])
+    return api.SpanContext(context.trace_id, context.span_id, remote, sampled, state)

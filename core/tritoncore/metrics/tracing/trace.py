@@ -11,34 +11,45 @@ import numpy as np
 from tritoncore.errors import ServingError
 from tritoncore.metrics.record import RequestRecord
 from tritoncore.metrics.tracing.options import Sampling
-from tritoncore.tensors import Tensor, size_in_bytes
+from tritoncore.tensors import Tensor, size_in_memory
 
 MAX_TENSOR_BYTES = 64 << 20
 _TENSOR_OVERHEAD_BYTES = 256
 _TRACEPARENT = re.compile(
-    r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?"
+    r"(?!ff|00.{54})[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?"
 )
+# The most that W3C's 32 entries can take, in the characters that they may have.
+_TRACESTATE = re.compile(r"[\t -~]{0,16447}")
 # Our own generator: a program that embeds the server may seed the shared one.
 _random = random.Random()
 
 
 class SpanContext(NamedTuple):
-    """A place in a distributed trace, as a W3C `traceparent` header gives it."""
+    """A place in a distributed trace, as the W3C headers give it."""
 
     trace_id: int
     span_id: int
     sampled: bool = True
+    state: str = ""
+
+    @property
+    def traceparent(self) -> str:
+        return f"00-{self.trace_id:032x}-{self.span_id:016x}-{self.sampled:02x}"
 
 
-def parse_traceparent(header: str) -> SpanContext | None:
-    if match := _TRACEPARENT.fullmatch(header.strip()):
-        return SpanContext(int(match[1], 16), int(match[2], 16), bool(int(match[3], 16) & 1))
+def parse_context(traceparent: str, tracestate: str = "") -> SpanContext | None:
+    """A `tracestate` means nothing without a valid `traceparent`."""
+    if match := _TRACEPARENT.fullmatch(traceparent.strip()):
+        state = tracestate.strip() if _TRACESTATE.fullmatch(tracestate) else ""
+        return SpanContext(int(match[1], 16), int(match[2], 16), bool(int(match[3], 16) & 1), state)
     return None
 
 
 def new_context(parent: SpanContext | None) -> SpanContext:
     trace_id = parent.trace_id if parent else _random.randrange(1, 1 << 128)
-    return SpanContext(trace_id, _random.randrange(1, 1 << 64))
+    return SpanContext(
+        trace_id, _random.randrange(1, 1 << 64), True, parent.state if parent else ""
+    )
 
 
 @dataclass(slots=True, eq=False)
@@ -60,13 +71,6 @@ class Trace:
     """Triton's name for the activity, the tensor's name and its values."""
     nbytes: int = 0
     error: ServingError | None = None
-
-    @property
-    def parent_header(self) -> str:
-        """The `traceparent` for work done on this request's behalf; empty in Triton's mode."""
-        if not self.context:
-            return ""
-        return f"00-{self.context.trace_id:032x}-{self.context.span_id:016x}-01"
 
     def record_inputs(self, inputs: Mapping[str, Tensor]) -> None:
         self._keep("TENSOR_QUEUE_INPUT", inputs)
@@ -91,7 +95,7 @@ class Trace:
         if self.context or "TENSORS" not in self.sampling.trace_level:
             return
         for name, tensor in tensors.items():
-            size = size_in_bytes(tensor) + _TENSOR_OVERHEAD_BYTES
+            size = size_in_memory(tensor) + _TENSOR_OVERHEAD_BYTES
             if self.nbytes + size <= MAX_TENSOR_BYTES:
                 self.nbytes += size
                 # The model or the client may write to a host array before the trace is written.

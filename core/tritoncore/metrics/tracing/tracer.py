@@ -10,7 +10,7 @@ from tritoncore.errors import Code, ServingError, invalid
 from tritoncore.messages import InferRequest
 from tritoncore.metrics.tracing.files import FileSink
 from tritoncore.metrics.tracing.options import Sampling, TraceOptions, parse_options, parse_setting
-from tritoncore.metrics.tracing.trace import Trace, new_context, parse_traceparent
+from tritoncore.metrics.tracing.trace import SpanContext, Trace, new_context, parse_context
 from tritoncore.metrics.tracing.writer import Writer
 from tritoncore.settings import Settings
 
@@ -38,8 +38,8 @@ class Tracer:
         self._server = _Scope(options.sampling, remaining=options.sampling.trace_count)
         self._models: dict[str, _Scope] = {}
         self._ids = itertools.count(1)
-        self.active = bool(options.sampling.trace_level)
-        """False while no request can be traced, so that the request path can skip `start`."""
+        self.active = self._propagates or bool(options.sampling.trace_level)
+        """False while the request path can skip `start` and `headers`."""
 
     def start(
         self, model_name: str, model_version: str, request: InferRequest, parent: Trace | None
@@ -53,7 +53,7 @@ class Tracer:
             sampling = scope.sampling
             if not sampling.trace_level:
                 return None
-            above = parse_traceparent(request.trace_parent) if self._propagates else None
+            above = self._callers_context(request)
             # A caller that is part of a distributed trace has already made the choice.
             if not (above.sampled if above else self._take_sample(scope)):
                 return None
@@ -66,6 +66,11 @@ class Tracer:
             trace.context, trace.parent_context = new_context(above), above
         trace.record_inputs(request.inputs)
         return trace
+
+    def headers(self, request: InferRequest, trace: Trace | None) -> tuple[str, str]:
+        """The `traceparent` and `tracestate` for work on a request's behalf, sampled or not."""
+        context = (trace and trace.context) or self._callers_context(request)
+        return (context.traceparent, context.state) if context else ("", "")
 
     def get_settings(self, model_name: str = "") -> dict[str, Any]:
         scope = self._models.get(model_name, self._server)
@@ -104,7 +109,8 @@ class Tracer:
             model.sampling = samplings[name]
         if "trace_count" in values:
             scope.remaining = scope.sampling.trace_count
-        self.active = any(sampling.trace_level for sampling in (server, *samplings.values()))
+        levels = (sampling.trace_level for sampling in (server, *samplings.values()))
+        self.active = self._propagates or any(levels)
         return self.get_settings(model_name)
 
     def close(self) -> None:
@@ -112,6 +118,11 @@ class Tracer:
         writer, self._writer, self.active = self._writer, None, False
         if writer:
             writer.close()
+
+    def _callers_context(self, request: InferRequest) -> SpanContext | None:
+        if self._propagates:
+            return parse_context(request.trace_parent, request.trace_state)
+        return None
 
     def _parse_changes(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         fixed = {"trace_file": self._options.file, "trace_mode": self._options.mode}

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, OnResponse, Window
+from tritoncore.scheduling.ensembles.parts import CallInParts
 from tritoncore.scheduling.job import Job
 from tritoncore.scheduling.lookup import Model
 from tritoncore.scheduling.runtime import Runtime
@@ -15,7 +17,7 @@ from tritoncore.scheduling.waiting import WaitingCall
 from tritoncore.tensors import Tensor
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Step:
     """`inputs` and `outputs` map the model's tensor names to the ensemble's."""
 
@@ -30,6 +32,8 @@ class Step:
     shared: frozenset[str]
     """Those of `reads` that something else reads too."""
     gives_result: bool
+    later_steps_ns: int = 0
+    """How long the latest request took after this step had ended."""
 
     def find(self, sequence_id: int | str = 0) -> Model:
         """By name each time, so that a reloaded model takes over at once."""
@@ -47,8 +51,11 @@ class Step:
         values: Mapping[str, Tensor | None],
         on_response: OnResponse,
         window: Window | None,
-    ) -> Job | WaitingCall:
-        """A value is None where an optional input, or a step's output, was left out."""
+    ) -> Job | WaitingCall | None:
+        """A value is None where an optional input, or a step's output, was left out.
+
+        A call that is made in parts has no one job.
+        """
         inputs: dict[str, Tensor] = {}
         for name, source in self.inputs.items():
             tensor = values[source]
@@ -71,23 +78,50 @@ class Step:
             job.sequence_start,
             job.sequence_end,
             job.device_outputs or not self.gives_result,
+            trace_parent=job.trace_parent,
+            trace_state=job.trace_state,
+            deadline_ns=job.deadline_ns,
         )
         try:
-            model = self.find(0 if job.sequence_start else job.sequence_id)
+            try:
+                model = self.find(0 if job.sequence_start else job.sequence_id)
+            except ServingError:
+
+                def proceed(since: int) -> Job | None:
+                    return self._submit(self.find(), job, window, request, on_response, since)
+
+                waiting, models = self.runtime.waiting, self.runtime.models
+                if call := waiting.wait(models, request, proceed, on_response, (job,)):
+                    return call
+                raise
+            return self._submit(model, job, window, request, on_response)
         except ServingError as error:
-            runtime, namespace = self.runtime, self.namespace
-            if call := runtime.accept_when_loaded(request, on_response, window, (job,), namespace):
-                return call
             raise self.blame(job, error) from None
+
+    def _submit(
+        self,
+        model: Model,
+        job: Job,
+        window: Window | None,
+        request: InferRequest,
+        on_response: OnResponse,
+        waiting_since: int = 0,
+    ) -> Job | None:
+        rows = model.signature.excess_rows(request.inputs)
+        if rows and not (model.decoupled or any(part.is_stateful for part in model.parts())):
+            submit = partial(self._submit, model, job, window)
+            CallInParts(model.signature, request, rows, submit, on_response).start()
+            return None
         try:
-            return model.accept(request, on_response, window, (job,))
+            step = model.accept(request, on_response, window, (job,), waiting_since)
         except ServingError as error:
             sources = ", ".join(
-                f"'{name}' from '{source}'" + (" (absent)" if name not in inputs else "")
+                f"'{name}' from '{source}'" + (" (absent)" if name not in request.inputs else "")
                 for name, source in self.inputs.items()
             )
-            detailed = ServingError(f"{error.message}; the step takes {sources}", error.code)
-            raise self.blame(job, detailed) from None
+            raise ServingError(f"{error.message}; the step takes {sources}", error.code) from None
+        step.later_steps_ns = self.later_steps_ns + job.later_steps_ns
+        return step
 
     def blame(self, job: Job, error: ServingError) -> ServingError:
         where = f"in ensemble '{job.owner.name}', step {self.number} (model '{self.model}')"
@@ -95,13 +129,22 @@ class Step:
 
 
 class Plan:
-    """The steps that lead to some of an ensemble's outputs."""
+    """The steps that lead to some of an ensemble's outputs.
+
+    A step that makes nothing which is ever read, such as an audit log, is there for its effects.
+    Every plan has it.
+    """
 
     def __init__(
         self, runtime: Runtime, namespace: str, config: ModelConfig, wanted: Collection[str]
     ) -> None:
         configured = list(config.ensemble_scheduling.step)
         needed = set(wanted)
+        read = {each.name for each in config.output}
+        read.update(name for step in configured for name in step.input_map.values())
+        for step in configured:
+            if read.isdisjoint(step.output_map.values()):
+                needed.update(step.output_map.values())
         chosen: set[int] = set()
         while more := [
             index

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from time import monotonic_ns
 
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferResponse, Parameters, Window
 from tritoncore.metrics.record import StepTimes
+from tritoncore.scheduling.budget import Account
+from tritoncore.scheduling.ensembles.backpressure import Backpressure, Share
 from tritoncore.scheduling.ensembles.plan import Plan, Step
 from tritoncore.scheduling.ensembles.streaming import StreamingRun
 from tritoncore.scheduling.job import Job
@@ -18,7 +21,10 @@ from tritoncore.tensors import Tensor
 
 
 class Ensemble:
-    def __init__(self, runtime: Runtime, namespace: str, config: ModelConfig) -> None:
+    def __init__(
+        self, runtime: Runtime, namespace: str, config: ModelConfig, account: Account
+    ) -> None:
+        self.backpressure = Backpressure(account)
         self._plan = lru_cache(maxsize=64)(partial(Plan, runtime, namespace, config))
         self._steps = self._plan(frozenset(each.name for each in config.output)).steps
         window = runtime.settings.stream_window
@@ -28,17 +34,24 @@ class Ensemble:
     def enqueue(self, job: Job) -> None:
         job.started_ns = job.accepted_ns
         nesting_of(job).step_times = StepTimes()
+        share = self.backpressure.share_of(job)
         plan = self._plan(frozenset(job.wanted))
         if job.stream:
-            StreamingRun(job, plan, self._window).start()
+            StreamingRun(job, plan, self._window, share).start()
         else:
-            _Run(job, plan).start(plan.first)
+            _Run(job, plan, share).start(plan.first)
+
+    def hold_back(self, job: Job, held: bool) -> None:
+        """Its requests are never pending."""
 
     def withdraw(self, job: Job) -> None:
         """A cancelled request cancels its steps, and ends when they do."""
 
     def continues(self, sequence_id: int | str) -> bool:
         return any(model.continues(sequence_id) for _, model in self._loaded_steps(sequence_id))
+
+    def is_stateful(self) -> bool:
+        return any(part.is_stateful for part in self.parts())
 
     def parts(self) -> list[Model]:
         return [part for _, model in self._loaded_steps() for part in model.parts()]
@@ -70,9 +83,11 @@ class Ensemble:
 class _Run:
     """One request through an ensemble that has no decoupled step, so each step runs once."""
 
-    __slots__ = ("_job", "_parameters", "_plan", "_running", "_values")
+    __slots__ = ("_ended_at", "_job", "_parameters", "_plan", "_running", "_share", "_values")
 
-    def __init__(self, job: Job, plan: Plan) -> None:
+    def __init__(self, job: Job, plan: Plan, share: Share) -> None:
+        self._share = share
+        self._ended_at: dict[Step, int] = {}
         self._job = job
         self._plan = plan
         self._values: dict[str, Tensor | None] = {n: job.inputs.get(n) for n in plan.inputs}
@@ -90,7 +105,12 @@ class _Run:
                     fail_with_steps(job, error)
                     return
                 self._running += 1
-        if not self._running:
+        if self._running:
+            self._share.apply()
+        else:
+            now = monotonic_ns()
+            for step, ended in self._ended_at.items():
+                step.later_steps_ns = now - ended
             outputs = {name: t for name in job.wanted if (t := values.get(name)) is not None}
             job.respond(job.owner.signature.mend_outputs(outputs), self._parameters)
 
@@ -99,16 +119,15 @@ class _Run:
         self._running -= 1
         if job.finished_ns:
             return
-        error = response.error
         for name, target in step.outputs.items():
-            self._values[target] = tensor = response.outputs.get(name)
-            if tensor is None and error is None and target in job.wanted:
-                error = ServingError(f"it did not give '{name}', for the output '{target}'")
-        if error:
-            fail_with_steps(job, step.blame(job, error))
+            self._values[target] = response.outputs.get(name)
+        if response.error:
+            fail_with_steps(job, step.blame(job, response.error))
         elif job.cancelled:
             job.respond()
         else:
             if response.parameters and step.gives_result:
                 self._parameters = {**(self._parameters or {}), **response.parameters}
+            self._ended_at[step] = monotonic_ns()
+            self._share.charge(response.outputs.values())
             self.start(self._plan.followers[step])

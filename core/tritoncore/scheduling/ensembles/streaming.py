@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferResponse, Parameters, Window
+from tritoncore.scheduling.ensembles.backpressure import Share
 from tritoncore.scheduling.ensembles.plan import Plan, Step
 from tritoncore.scheduling.job import Job
 from tritoncore.scheduling.nesting import fail_with_steps
@@ -85,7 +86,8 @@ class _Node:
 
 
 class StreamingRun:
-    def __init__(self, job: Job, plan: Plan, window: Window) -> None:
+    def __init__(self, job: Job, plan: Plan, window: Window, share: Share) -> None:
+        self._share = share
         self._job = job
         self._window = window
         self._inputs = plan.inputs
@@ -114,6 +116,8 @@ class StreamingRun:
             fail_with_steps(job, error)
         if job.cancelled or not any(node.calls for node in self._nodes):
             job.respond()
+        else:
+            self._share.apply()
 
     def _advance_node(self, node: _Node) -> bool:
         """Returns whether it did something that other nodes may have been waiting for."""
@@ -187,5 +191,7 @@ class StreamingRun:
 
     def _publish_answer(self, step: Step, answer: _Answer, lease: _Lease | None) -> None:
         outputs, parameters = answer
+        if lease is None:
+            self._share.charge(outputs.values())
         for name, target in step.outputs.items():
             self._publish(target, _Value(outputs.get(name), parameters, lease))
