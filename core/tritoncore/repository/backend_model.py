@@ -16,7 +16,6 @@ from tritoncore.backend.placement import Placement, place
 from tritoncore.config import apply_defaults
 from tritoncore.config.schema import ModelInstanceGroup
 from tritoncore.devices.heap import release_free_memory
-from tritoncore.errors import ServingError
 from tritoncore.repository import folders, warmup
 from tritoncore.repository.backends import Backends
 from tritoncore.repository.initial_state import read_initial_state
