@@ -4,7 +4,6 @@ import random
 
 import numpy as np
 import pytest
-from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from tests.grpc_frontend.served import outputs_of, request, unwrap
@@ -13,9 +12,8 @@ from tritoncore.messages import InferRequest, InferResponse
 from tritoncore.tensors import DTYPES
 from tritoncore_frontends.common.limits import Limits
 from tritoncore_frontends.http2.calls import status_of
-from tritoncore_frontends.kserve.grpc import decoding
+from tritoncore_frontends.kserve.grpc import decoding, wire
 from tritoncore_frontends.kserve.grpc.encoding import encode
-from tritoncore_frontends.kserve.grpc.wire import split_field
 
 
 def decode(message):
@@ -60,24 +58,77 @@ def test_random_tensors_survive_both_directions(seed):
     assert streamed.infer_response == plain
 
 
-def test_splitting_a_damaged_message_never_changes_its_meaning():
-    rng = random.Random(0)
-    sound = request("m", "id", {"a": np.arange(40), "b": np.arange(2)}, x=1).SerializeToString()
-    split_count = 0
-    for _ in range(3000):
-        wire = bytearray(sound[: rng.choice([len(sound), rng.randrange(1, len(sound))])])
-        wire[rng.randrange(len(wire))] = rng.randrange(256)
-        if split := split_field(bytes(wire), 7):
-            split_count += 1
-            try:
-                joined = service_pb2.ModelInferRequest.FromString(split[0])
-            except DecodeError:
-                with pytest.raises(DecodeError):
-                    service_pb2.ModelInferRequest.FromString(bytes(wire))
-                continue
-            joined.raw_input_contents.extend(map(bytes, split[1]))
-            assert joined == service_pb2.ModelInferRequest.FromString(bytes(wire))
-    assert split_count > 1000
+def typed(**tensors):
+    inputs = [
+        {
+            "name": name,
+            "datatype": datatype,
+            "shape": [len(values)],
+            "contents": {decoding._CONTENTS_FIELDS[datatype]: values},
+        }
+        for name, (datatype, values) in tensors.items()
+    ]
+    return service_pb2.ModelInferRequest(model_name="m", inputs=inputs)
+
+
+@pytest.mark.parametrize(
+    "sound",
+    [
+        request("m", "id", {"a": np.arange(40), "b": np.arange(2)}, x=1),
+        typed(a=("INT64", [-1, 300, 5] * 4), b=("FP64", [0.5] * 5), c=("BYTES", [b"abc"] * 9)),
+    ],
+)
+def test_splitting_a_damaged_message_never_changes_its_meaning(sound, monkeypatch):
+    def outcome(data, slice_from):
+        monkeypatch.setattr(decoding, "_SLICE_FROM_BYTES", slice_from)
+        try:
+            return repr(decoding.decode(data, Limits())[0])
+        except ServingError as error:
+            return error.code
+
+    monkeypatch.setattr(wire, "_PIECE_BYTES", 16)
+    rng, sound, accepted = random.Random(0), sound.SerializeToString(), 0
+    for _ in range(1500):
+        data = bytearray(sound[: rng.choice([len(sound), rng.randrange(1, len(sound))])])
+        data[rng.randrange(len(data))] = rng.randrange(256)
+        whole = outcome(bytes(data), 1 << 20)
+        assert outcome(bytes(data), 0) == whole
+        accepted += isinstance(whole, str)
+    assert accepted > 200
+
+
+@pytest.mark.parametrize(
+    ("datatype", "values"),
+    [
+        ("INT64", [-1, 300, 5, 2**40] * 20_000),
+        ("INT8", [-128, 127, 0] * 20_000),
+        ("FP32", [0.5, -2.0, 3.0] * 20_000),
+        ("BYTES", [b"", b"ab\0"] * 30_000 + [b"x" * 100_000]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_library_gets_large_contents_in_small_pieces(datatype, values, monkeypatch):
+    sizes, parse = [], wire.parse
+    monkeypatch.setattr(wire, "parse", lambda *given: sizes.append(len(given[1])) or parse(*given))
+    message = typed(x=(datatype, values))
+    assert decode(message).inputs["x"].tolist() == values
+    assert max(sizes) < 170_000 < message.ByteSize()
+
+
+@pytest.mark.parametrize(
+    ("fields", "naming"),
+    [
+        ({"inputs": [{}] * 20_000}, "far too many"),
+        ({"id": "x" * (1 << 20)}, "names, id and shapes take"),
+        ({"inputs": [{"shape": [1] * (1 << 20)}]}, "names, id and shapes take"),
+        ({"parameters": {"p": {"string_param": "x" * (16 << 20)}}}, "parameters take"),
+    ],
+)
+def test_large_message_must_be_large_for_its_tensors(fields, naming):
+    message = service_pb2.ModelInferRequest(model_name="m", **fields)
+    with pytest.raises(ServingError, match=naming):
+        decode(message)
+    assert decoding.identify(message.SerializeToString()) == ["m", "", ""]
 
 
 def test_large_output_is_not_copied():
@@ -88,9 +139,9 @@ def test_large_output_is_not_copied():
 
 
 def test_large_input_is_a_view_of_the_message():
-    wire = request("m", inputs={"IN": np.ones(100_000, np.uint8)}).SerializeToString()
-    decoded, *_ = decoding.decode(wire, Limits())
-    assert np.shares_memory(decoded.inputs["IN"], np.frombuffer(wire, np.uint8))
+    data = request("m", inputs={"IN": np.ones(100_000, np.uint8)}).SerializeToString()
+    decoded, *_ = decoding.decode(data, Limits())
+    assert np.shares_memory(decoded.inputs["IN"], np.frombuffer(data, np.uint8))
 
 
 def test_every_field_is_read():

@@ -432,13 +432,10 @@ def test_client_that_never_reads_cannot_pile_up_refusals(toy, monkeypatch):
     wait_until(lambda: not toy.transport.connections)
 
 
-def test_unread_replies_are_counted_and_then_dropped(start, monkeypatch):
-    monkeypatch.setattr("tritoncore_frontends.http2.call_streams._FREE_WAIT_SECS", 0.05)
-    peer = start(max_held=1_500_000, write_timeout=0.3).connect()
-    peer.stalled = {1, 3}
-    streams = [peer.start("/zeros", b"1000000") for _ in range(2)]
-    reasons = {peer.outcome(stream).reset for stream in streams}
-    assert reasons == {ErrorCodes.CANCEL, ErrorCodes.ENHANCE_YOUR_CALM}
+def test_unread_reply_is_dropped_in_the_end(start):
+    peer = start(write_timeout=0.1).connect()
+    peer.stalled = {1}
+    assert peer.outcome(peer.start("/zeros", b"1000000")).reset == ErrorCodes.CANCEL
 
 
 def test_pings_between_replies_are_no_strikes(toy):

@@ -79,7 +79,7 @@ class Toy:
         call.reply(Scattered([b"", bytes(int(message))], int(message)))
 
     def _wait(self, call, message):
-        call.on_cancel = lambda: self.cancelled.append(message)
+        call.on_close = lambda: self.cancelled.append(message)
         self.metadata.append(call.metadata)
         self.waiting.append((call, message))
 

@@ -12,8 +12,6 @@ from tritoncore_frontends.http2.frames import Reason
 from tritoncore_frontends.http2.messages import PREFIX
 from tritoncore_frontends.http2.stream import Stream
 
-# A reply that takes longer than this to leave counts toward --max-held-bytes.
-_FREE_WAIT_SECS = 1.0
 _read_prefix = PREFIX.unpack_from
 
 
@@ -58,7 +56,6 @@ class UnaryStream(Stream):
             self._drop_headers()
 
     def reply(self, message: Outgoing) -> None:
-        self.on_cancel = None
         if self.deadline_ns and self.deadline_ns <= monotonic_ns():
             self.expire()
         if not self.is_open:
@@ -74,25 +71,21 @@ class UnaryStream(Stream):
                 sender.flush()
         else:
             self._task = start(self._send(message))
-            if self.is_open:
-                loop = self._port.loop
-                self._stall_timer = loop.call_later(_FREE_WAIT_SECS, self._watch_reader, -1)
+            if self.is_open and self._port.write_timeout:
+                self._watch_reader()
 
     async def _send(self, message: Outgoing) -> None:
         await self.write(message)
         self.end(Status.OK)
 
-    def _watch_reader(self, unsent_before: int) -> None:
-        if self.unsent and self.unsent == unsent_before and self._port.write_timeout:
+    def _watch_reader(self, unsent_before: int = -1) -> None:
+        if self.unsent and self.unsent == unsent_before:
             self.reset(Reason.CANCEL)
-            return
-        try:
-            self._hold(self.unsent)
-        except ServingError:
-            self.reset(Reason.ENHANCE_YOUR_CALM)
-            return
-        wait = (self.unsent and self._port.write_timeout) or _FREE_WAIT_SECS
-        self._stall_timer = self._port.loop.call_later(wait, self._watch_reader, self.unsent)
+        else:
+            port = self._port
+            self._stall_timer = port.loop.call_later(
+                port.write_timeout, self._watch_reader, self.unsent
+            )
 
 
 class BidirectionalStream(Stream):

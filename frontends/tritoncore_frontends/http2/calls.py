@@ -67,8 +67,8 @@ class UnaryCall(Call, Protocol):
     """A call with one request. Its handler ends it once, even after a cancellation."""
 
     is_open: bool
-    on_cancel: Callable[[], object] | None
-    """Set by the handler; called if the client leaves or its deadline passes."""
+    on_close: Callable[[], object] | None
+    """Set by the handler; called once the reply has left, or the call has ended in another way."""
 
     def reply(self, message: Outgoing) -> None: ...
 

@@ -37,7 +37,7 @@ _MESSAGES_PER_TURN = 256
 
 class Stream(SendingHalf):
     is_open = True
-    on_cancel: Callable[[], object] | None = None
+    on_close: Callable[[], object] | None = None
     client_ended = 0
     deadline_ns = 0
     uncredited = 0
@@ -227,9 +227,9 @@ class Stream(SendingHalf):
             self._hold(0)
         if self.unsent:
             self._sender.drop(self)
-        if on_cancel := self.on_cancel:
-            self.on_cancel = None
-            on_cancel()
+        if on_close := self.on_close:
+            self.on_close = None
+            on_close()
 
     def _drop_headers(self) -> None:
         self.metadata = {}

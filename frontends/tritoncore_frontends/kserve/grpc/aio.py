@@ -95,18 +95,12 @@ class AioTransport(grpc.GenericRpcHandler):
     ) -> bytes:
         self._count(context)
         call = _Call(metadata, context)
+        context.add_done_callback(call.close)  # type: ignore[arg-type]
         try:
             method.handle(call, message)
             outcome: bytes | ServingError = await call.outcome
-        except asyncio.CancelledError:
-            call.is_open = False
-            on_cancel, call.on_cancel = call.on_cancel, None
-            if on_cancel:
-                on_cancel()
-            raise
         except Exception as error:
             outcome = reportable(error)
-        call.on_cancel = None
         if isinstance(outcome, ServingError):
             await context.abort(*_status(outcome))
         return outcome
@@ -152,7 +146,7 @@ async def _refuse(error: ServingError, _: object, context: _Context) -> None:
 
 class _Call:
     is_open = True
-    on_cancel: Callable[[], object] | None = None
+    on_close: Callable[[], object] | None = None
 
     def __init__(self, metadata: Metadata, context: _Context) -> None:
         self.metadata = metadata
@@ -160,6 +154,12 @@ class _Call:
         self.deadline_ns = 0 if secs is None else monotonic_ns() + int(secs * 1e9)
         self.outcome: asyncio.Future[Any] = asyncio.Future()
         self._context = context
+
+    def close(self, _: _Context) -> None:
+        self.is_open = False
+        on_close, self.on_close = self.on_close, None
+        if on_close:
+            on_close()
 
     def reply(self, message: Outgoing) -> None:
         if not self.outcome.done():

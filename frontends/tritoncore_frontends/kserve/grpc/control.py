@@ -6,11 +6,36 @@ from typing import Any, TypeAlias
 from tritoncore.api import Code, ServerApi, ServingError
 from tritoncore.errors import invalid
 from tritoncore_frontends.common.parameters import switch
+from tritoncore_frontends.http2.calls import Incoming
 from tritoncore_frontends.kserve.grpc import inference_pb2 as pb
 from tritoncore_frontends.kserve.grpc.decoding import plain_values
+from tritoncore_frontends.kserve.grpc.wire import check_size, opening, parse, parse_small, split
 
 Fields: TypeAlias = dict[str, Any]
-Handler: TypeAlias = Callable[[Any], Awaitable[Fields | None] | Fields | None]
+Handler: TypeAlias = Callable[..., Awaitable[Fields | None] | Fields | None]
+
+_PARAMETERS, _KEY, _VALUE, _BYTES_PARAM = 3, 1, 2, 4
+_MAX_FILES, _MAX_LOAD_BYTES = 4096, 16 << 20
+
+
+def arguments(method: str, wire: Incoming) -> tuple[Any, ...]:
+    """What to give the method's handler."""
+    if method != "RepositoryModelLoad":
+        return (parse_small(getattr(pb, f"{method}Request"), wire),)
+    # Uploaded files are left where they arrived, as copying them would hold up the loop.
+    parameters, others = split(wire, [_PARAMETERS], _MAX_FILES)
+    kept: list[Incoming] = [*others]
+    files = {}
+    for entry in parameters:
+        match split(entry, (_KEY, _VALUE), 8):
+            case [key], [value], [] if bytes(key[:5]) == b"file:" and len(key) < 4096:
+                match split(value, [_BYTES_PARAM], 8):
+                    case [content], []:
+                        files[str(key[5:], "utf-8", "replace")] = content
+                        continue
+        kept += opening(_PARAMETERS, len(entry)), entry
+    check_size("the request, apart from its files, takes", kept, _MAX_LOAD_BYTES)
+    return parse(pb.RepositoryModelLoadRequest, b"".join(kept)), files
 
 
 def handlers(server: ServerApi) -> dict[str, dict[str, Handler]]:
@@ -21,14 +46,12 @@ def handlers(server: ServerApi) -> dict[str, dict[str, Handler]]:
         _check_no_repository(request.repository_name)
         return {"models": await control.index(request.ready)}
 
-    async def load(request: pb.RepositoryModelLoadRequest) -> None:
+    async def load(request: pb.RepositoryModelLoadRequest, files: dict[str, Any]) -> None:
         _check_no_repository(request.repository_name)
-        config, files = None, {}
+        config = None
         for name, value in plain_values(request.parameters).items():
             if name == "config" and isinstance(value, str):
                 config = value
-            elif name.startswith("file:") and isinstance(value, bytes):
-                files[name.removeprefix("file:")] = value
             else:
                 raise invalid(
                     f"cannot use the load parameter {name!r:.80}; a load takes 'config' as "

@@ -1,27 +1,35 @@
 """Reads a ModelInferRequest from its wire bytes, on any thread."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tritoncore.errors import ServingError, invalid
+from tritoncore.errors import invalid
 from tritoncore.messages import InferRequest
-from tritoncore.tensors import Array, dtype_of, element_count, from_raw
+from tritoncore.tensors import DTYPES, Array, dtype_of, element_count, from_raw
 from tritoncore_frontends.common.delivery import Delivery, place_of
 from tritoncore_frontends.common.limits import Limits
-from tritoncore_frontends.common.offload import copy_cost
-from tritoncore_frontends.common.parameters import apply_parameters
+from tritoncore_frontends.common.offload import LARGE, copy_cost
+from tritoncore_frontends.common.parameters import MAX_PARAMETERS, apply_parameters
 from tritoncore_frontends.http2.calls import Incoming
 from tritoncore_frontends.kserve.grpc import inference_pb2 as pb
-from tritoncore_frontends.kserve.grpc.wire import parse, split_field
+from tritoncore_frontends.kserve.grpc.wire import (
+    check_size,
+    contents_in_pieces,
+    leading_texts,
+    opening,
+    parse,
+    split,
+)
 
 Decoded: TypeAlias = tuple[InferRequest, Delivery | None, bool]
 """The last says whether a decoupled model's bare final flag is wanted."""
 
 # Protobuf would copy raw contents twice. From this size on, finding them by hand costs less.
 _SLICE_FROM_BYTES = 32 << 10
-_RAW_INPUT_CONTENTS = 7
+_PARAMETERS, _INPUTS, _RAW_INPUT_CONTENTS, _CONTENTS = 4, 5, 7, 5
+_MAX_PARAMETER_BYTES, _DESCRIPTION_BYTES_PER_TENSOR = 16 << 20, 1024
 _CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
     "INT8": "int_contents",
@@ -40,11 +48,16 @@ _CONTENTS_FIELDS = {
 
 def decode(wire: Incoming, limits: Limits) -> Decoded:
     # Protobuf's containers are slow to iterate over, and quick to slice.
-    message, raw_contents = _parse_apart(wire)
+    raw_contents: Sequence[Incoming]
+    if len(wire) < _SLICE_FROM_BYTES:
+        message, typed_contents = parse(pb.ModelInferRequest, wire), None
+        raw_contents = message.raw_input_contents[:]
+    else:
+        message, raw_contents, typed_contents = _parse_apart(wire, limits)
     request = InferRequest(message.model_name, {}, message.model_version, message.id)
     request.nbytes = len(wire)
     limits.check_count("inputs", inputs := message.inputs)
-    delivery = _read_inputs(request, inputs[:], raw_contents, limits)
+    delivery = _read_inputs(request, inputs[:], raw_contents, typed_contents, limits)
     if outputs := message.outputs:
         limits.check_count("outputs", outputs)
         names = request.outputs = []
@@ -62,26 +75,44 @@ def decode(wire: Incoming, limits: Limits) -> Decoded:
     return request, delivery, values.get("triton_enable_empty_final_response", False)
 
 
-def decoding_cost(wire: Incoming) -> int:
+def decoding_cost(wire: Incoming, limits: Limits) -> int:
     """Raw numbers are at most copied. All else is read a value at a time."""
-    split = split_field(wire, _RAW_INPUT_CONTENTS)
-    return len(split[0]) + copy_cost(len(wire)) if split and b"BYTES" not in split[0] else len(wire)
+    inputs, raw, _ = split(wire, (_INPUTS, _RAW_INPUT_CONTENTS), _max_fields(limits))
+    rest = len(wire) - sum(map(len, raw))
+    return (
+        len(wire) if rest > LARGE or b"BYTES" in b"".join(inputs) else rest + copy_cost(len(wire))
+    )
 
 
-def identify(wire: Incoming) -> pb.ModelInferRequest:
-    """The model and id that a refused request names, as far as it can be read."""
-    try:
-        return _parse_apart(wire)[0]
-    except ServingError:
-        return pb.ModelInferRequest()
+def identify(wire: Incoming) -> list[str]:
+    """The model, version and id that a refused request names, as far as it can be read."""
+    return leading_texts(wire, _max_fields(Limits()))
 
 
-def _parse_apart(wire: Incoming) -> tuple[pb.ModelInferRequest, Sequence[Incoming]]:
-    """The message, and its raw contents. A large message's are views of `wire`."""
-    if len(wire) >= _SLICE_FROM_BYTES and (split := split_field(wire, _RAW_INPUT_CONTENTS)):
-        return parse(pb.ModelInferRequest, split[0]), split[1]
-    message = parse(pb.ModelInferRequest, wire)
-    return message, message.raw_input_contents[:]
+def _max_fields(limits: Limits) -> int:
+    """Well above the limits, so that a request just over one is told which."""
+    return 4 * max(limits.max_tensor_count, MAX_PARAMETERS) + 4 * MAX_PARAMETERS
+
+
+def _parse_apart(
+    wire: Incoming, limits: Limits
+) -> tuple[pb.ModelInferRequest, list[memoryview], list[list[memoryview]]]:
+    """The message less its tensors' data; views of the raw contents, and of each input's typed."""
+    numbers = _PARAMETERS, _INPUTS, _RAW_INPUT_CONTENTS
+    parameters, inputs, raw, others = split(wire, numbers, _max_fields(limits))
+    limits.check_count("inputs", inputs)
+    check_size("the request's parameters take", parameters, _MAX_PARAMETER_BYTES)
+    kept: list[Incoming] = [*others]
+    typed = []
+    for tensor in inputs:
+        contents, rest = split(tensor, [_CONTENTS], MAX_PARAMETERS)
+        kept += opening(_INPUTS, sum(map(len, rest))), *rest
+        typed.append(contents)
+    limit = _DESCRIPTION_BYTES_PER_TENSOR * max(limits.max_tensor_count, Limits().max_tensor_count)
+    check_size("the request's names, id and shapes take", kept, limit)
+    for parameter in parameters:
+        kept += opening(_PARAMETERS, len(parameter)), parameter
+    return parse(pb.ModelInferRequest, b"".join(kept)), raw, typed
 
 
 def plain_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,6 +129,7 @@ def _read_inputs(
     request: InferRequest,
     inputs: Sequence[pb.ModelInferRequest.InferInputTensor],
     raw_contents: Sequence[Incoming],
+    typed_contents: list[list[memoryview]] | None,
     limits: Limits,
 ) -> Delivery | None:
     tensors, raw_count, raw_used = request.inputs, len(raw_contents), 0
@@ -110,14 +142,19 @@ def _read_inputs(
         limits.check_rank(name, dimensions)
         shape = dimensions[:]
         place = place_of(name, plain_values(tensor.parameters)) if tensor.parameters else None
-        if (place or raw_count) and tensor.HasField("contents") and tensor.contents.ListFields():
+        pieces: Iterable[pb.InferTensorContents] = ()
+        if typed_contents:
+            pieces = contents_in_pieces(typed_contents[len(names) - 1])
+        elif tensor.HasField("contents"):
+            pieces = [tensor.contents]
+        if pieces and (place or raw_count) and any(piece.ListFields() for piece in pieces):
             other = "shared memory" if place else "raw_input_contents"
             raise invalid(f"input '{name}' cannot have 'contents' as well as {other}")
         if place:
             delivery = delivery or Delivery()
             delivery.add_input(name, datatype, shape, place)
         elif not raw_count:
-            tensors[name] = _from_contents(name, datatype, shape, tensor.contents)
+            tensors[name] = _from_contents(name, datatype, shape, pieces, request.nbytes)
         elif raw_used < raw_count:
             tensors[name] = from_raw(name, datatype, shape, raw_contents[raw_used])
             raw_used += 1
@@ -129,31 +166,44 @@ def _read_inputs(
 
 
 def _from_contents(
-    name: str, datatype: str, shape: Sequence[int], contents: pb.InferTensorContents
+    name: str,
+    datatype: str,
+    shape: Sequence[int],
+    pieces: Iterable[pb.InferTensorContents],
+    wire_size: int,
 ) -> Array:
     dtype, count = dtype_of(name, datatype), element_count(name, shape)
     expected = _CONTENTS_FIELDS.get(datatype, "raw_input_contents")
-    values = ()
-    for descriptor, values in contents.ListFields():  # noqa: B007
-        if descriptor.name != expected:
-            raise invalid(
-                f"input '{name}' is {datatype}, which goes in {expected}, not {descriptor.name}"
-            )
-    if len(values) != count:
+    # Each value takes a byte at least, so a larger shape is only a claim.
+    array, found = np.empty(count if count <= wire_size else 0, dtype), 0
+    for piece in pieces:
+        for descriptor, values in piece.ListFields():
+            if descriptor.name != expected:
+                raise invalid(
+                    f"input '{name}' is {datatype}, which goes in {expected}, not {descriptor.name}"
+                )
+            start, found = found, found + len(values)
+            if found <= array.size:
+                array[start:found] = _convert(name, datatype, piece, values)
+    if found != count:
         raise invalid(
-            f"input '{name}' has {len(values)} values in {expected}, "
+            f"input '{name}' has {found} values in {expected}, "
             f"but its shape {list(shape)} takes {count}"
         )
-    if dtype.kind == "f" and count:
-        # Packed floats are already in the raw layout, at the end of their message.
-        contents.DiscardUnknownFields()
-        raw = contents.SerializeToString()[-count * dtype.itemsize :]
-        return from_raw(name, datatype, shape, raw)
-    if dtype.kind in "iu" and dtype.itemsize < 4:
-        wide = np.fromiter(values, np.int64, count)
-        array: Array = wide.astype(dtype)
-        if (outside := wide[wide != array]).size:
-            raise invalid(f"input '{name}' holds {outside[0]}, which is outside {datatype}'s range")
-    else:
-        array = np.fromiter(values, dtype, count)
     return array.reshape(shape)
+
+
+def _convert(
+    name: str, datatype: str, piece: pb.InferTensorContents, values: Sequence[Any]
+) -> Array:
+    dtype, count = DTYPES[datatype], len(values)
+    if dtype.kind == "f":
+        # Packed floats are already in the raw layout, at the end of their message.
+        piece.DiscardUnknownFields()
+        return np.frombuffer(piece.SerializeToString()[-count * dtype.itemsize :], dtype)
+    if dtype.kind not in "iu" or dtype.itemsize >= 4:
+        return np.fromiter(values, dtype, count)
+    wide = np.fromiter(values, np.int64, count)
+    if (outside := wide[wide != wide.astype(dtype)]).size:
+        raise invalid(f"input '{name}' holds {outside[0]}, which is outside {datatype}'s range")
+    return wide

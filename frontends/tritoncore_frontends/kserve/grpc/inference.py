@@ -4,6 +4,7 @@ import argparse
 import asyncio
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 from tritoncore.api import InferRequest, InferResponse, ServerApi, ServingError
 from tritoncore_frontends.common.delivery import Delivery
@@ -20,6 +21,7 @@ from tritoncore_frontends.http2.calls import (
 )
 from tritoncore_frontends.kserve.grpc.decoding import Decoded, decode, decoding_cost, identify
 from tritoncore_frontends.kserve.grpc.encoding import encode, encoding_cost
+from tritoncore_frontends.kserve.grpc.replies import COUNTED_FROM_BYTES, UnreadReplies
 
 # Each thread that runs Python makes the loop wait longer for the GIL.
 _THREADS = 2
@@ -34,6 +36,7 @@ class Inference:
     ) -> None:
         self.server = server
         self.stopping: asyncio.Future[None] = asyncio.Future()
+        self.unread = UnreadReplies(server)
         self.offload = Offload(_THREADS)
         self.max_stream_requests: int = options.grpc_max_stream_requests
         self.window = server.settings.stream_window
@@ -50,7 +53,7 @@ class Inference:
         try:
             request, delivery, _ = await self.read(wire, call)
             if call.is_open:
-                call.on_cancel = self.server.submit(
+                call.on_close = self.server.submit(
                     request, lambda response: start(self._reply(call, delivery, response))
                 ).cancel
         except Exception as error:
@@ -60,11 +63,15 @@ class Inference:
         self, call: UnaryCall, delivery: Delivery | None, response: InferResponse
     ) -> None:
         try:
-            call.on_cancel = None
+            call.on_close = None
             if response.error:
                 call.fail(response.error)
-            else:
-                call.reply(await self.write(response, delivery))
+                return
+            message = await self.write(response, delivery)
+            if (size := len(message)) >= COUNTED_FROM_BYTES and call.is_open:
+                self.unread.add(size)
+                call.on_close = partial(self.unread.remove, size)
+            call.reply(message)
         except Exception as error:
             call.fail(reportable(error))
 
@@ -81,8 +88,7 @@ class Inference:
                 cost = delivery.bind(self.server, request)
                 await self.offload.run(cost, delivery.read_inputs, request)
         except ServingError:
-            about = identify(wire)
-            self.server.count_refusal(about.model_name, about.model_version)
+            self.server.count_refusal(*identify(wire)[:2])
             raise
         if self._forward_pattern:
             self._forward(metadata, request)
@@ -106,7 +112,8 @@ class Inference:
     async def _decode_large(self, wire: Incoming) -> Decoded:
         self.server.hold_bytes(len(wire))
         try:
-            return await self.offload.run(decoding_cost(wire), decode, wire, self._limits)
+            cost = decoding_cost(wire, self._limits)
+            return await self.offload.run(cost, decode, wire, self._limits)
         finally:
             self.server.release_bytes(len(wire))
 

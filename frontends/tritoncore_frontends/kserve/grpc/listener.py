@@ -53,7 +53,8 @@ def _transport(server: ServerApi, route: Router, options: argparse.Namespace) ->
 
     def memory(opening: memoryview, size: int) -> memoryview:
         # An inference request starts with its model's name and version.
-        return server.request_memory(*leading_texts(opening), size)
+        model, version, _ = leading_texts(opening)
+        return server.request_memory(model, version, size)
 
     patience = server.settings.stalled_reader_timeout_secs
     return DirectTransport(Port(route, options, server, patience, memory=memory), tls)

@@ -6,7 +6,7 @@ from tritoncore.config.schema import POOL
 from tritoncore_frontends.http2.calls import Status, StreamCall
 from tritoncore_frontends.kserve.grpc import health_pb2, inference_pb2
 from tritoncore_frontends.kserve.grpc import reflection_pb2 as pb
-from tritoncore_frontends.kserve.grpc.wire import parse
+from tritoncore_frontends.kserve.grpc.wire import parse_small
 
 SERVICES = [
     service
@@ -17,7 +17,9 @@ SERVICES = [
 
 async def reflect(call: StreamCall) -> None:
     while (message := await call.read()) is not None:
-        await call.write(_answer(parse(pb.ServerReflectionRequest, message)).SerializeToString())
+        await call.write(
+            _answer(parse_small(pb.ServerReflectionRequest, message)).SerializeToString()
+        )
 
 
 def _answer(request: pb.ServerReflectionRequest) -> pb.ServerReflectionResponse:

@@ -13,7 +13,6 @@ from tritoncore_frontends.kserve.grpc import control, health, reflection
 from tritoncore_frontends.kserve.grpc import inference_pb2 as pb
 from tritoncore_frontends.kserve.grpc.inference import Inference
 from tritoncore_frontends.kserve.grpc.stream import stream_infer
-from tritoncore_frontends.kserve.grpc.wire import parse
 
 
 class Service:
@@ -59,7 +58,7 @@ class Service:
 
 async def _answer(name: str, handler: control.Handler, call: UnaryCall, wire: Incoming) -> None:
     try:
-        outcome = handler(parse(getattr(pb, f"{name}Request"), wire))
+        outcome = handler(*control.arguments(name, wire))
         fields = await outcome if isinstance(outcome, Awaitable) else outcome
         call.reply(getattr(pb, f"{name}Response")(**fields or {}).SerializeToString())
     except asyncio.CancelledError:
