@@ -33,7 +33,8 @@ resources:
 maxHeldBytes: 1073741824
 
 shutdown:
-  # A pod that is told to stop serves on for this long, while load balancers drop it.
+  # A pod that is told to stop serves on for this long, while load balancers drop it. In the last
+  # third it tells its clients to reconnect.
   delaySeconds: 10
   # The whole shutdown, delay included. Make it longer than the delay plus your longest request.
   timeoutSeconds: 60

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,6 +32,14 @@ def execute(requests):
     for request in requests:
         request.respond({"OUT": request.inputs["IN"]})
 """
+LONG = """
+import time
+
+def execute(requests):
+    (instance.model.directory / "started").touch()
+    time.sleep(requests[0].inputs["IN"].item())
+    requests[0].respond({"OUT": requests[0].inputs["IN"]})
+"""
 THREE_WORDS = """
 import time
 
@@ -40,6 +49,28 @@ def execute(requests):
             time.sleep(0.02)
             request.send({"OUT": request.inputs["IN"]})
         request.respond()
+"""
+# Like a Kubernetes Service, it picks a replica for each connection and reads nothing of it.
+TCP_BALANCER = """
+defaults
+    mode tcp
+    retries 0
+    timeout connect 5s
+    timeout check 5s
+    timeout client 5m
+    timeout server 5m
+
+listen http
+    bind "${LISTEN_HTTP}"
+    option httpchk GET /v2/health/ready
+    default-server check inter 500ms fall 1 rise 2
+    server a "${A_HTTP}"
+    server b "${B_HTTP}"
+
+listen grpc
+    bind "${LISTEN_GRPC}"
+    server a "${A_GRPC}" track http/a
+    server b "${B_GRPC}" track http/b
 """
 
 
@@ -51,8 +82,9 @@ class Replica:
         self.ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
         self._running = ExitStack()
 
-    def start(self):
-        flags = [f"--{name}-port={port}" for name, port in self.ports.items()]
+    def start(self, *flags):
+        flags = [*flags]
+        flags += [f"--{name}-port={port}" for name, port in self.ports.items()]
         flags += ["--exit-delay-secs=3", "--cache-config=local,size=1000000"]
         server = ServerProcess(self._repository, *flags, log_folder=self._folders.mktemp("log"))
         server.http, server.metrics = self.address("http"), self.address("metrics")
@@ -74,6 +106,7 @@ def replicas(tmp_path_factory):
     for name, script, setting in [
         ("by_http", SLOW_ECHO, "dynamic_batching {} response_cache { enable: true }"),
         ("by_grpc", SLOW_ECHO, "dynamic_batching {}"),
+        ("long", LONG, ""),
         ("streamed", THREE_WORDS, "model_transaction_policy { decoupled: true }"),
     ]:
         tensors = takes("IN", "INT32", [1]), gives("OUT", "INT32", [1])
@@ -87,17 +120,21 @@ def replicas(tmp_path_factory):
         yield both
 
 
-@pytest.fixture(scope="module")
-def proxy(daemon, replicas):
+def start_haproxy(daemon, replicas, config):
     addresses = {
         f"LISTEN_{name}": f"127.0.0.1:{port}"
         for name, port in zip(("HTTP", "GRPC"), free_ports(2), strict=True)
     }
     for name, replica in replicas.items():
         addresses |= {f"{name}_{kind.upper()}": replica.address(kind) for kind in ("http", "grpc")}
-    daemon("haproxy", "-db", "-n", "200", "-f", DEPLOY / "haproxy.cfg", env=os.environ | addresses)
+    daemon("haproxy", "-db", "-n", "200", "-f", config, env=os.environ | addresses)
     wait_until(lambda: answers(f"http://{addresses['LISTEN_HTTP']}/v2/health/ready"), "HAProxy")
     return addresses["LISTEN_HTTP"], addresses["LISTEN_GRPC"]
+
+
+@pytest.fixture(scope="module")
+def proxy(daemon, replicas):
+    return start_haproxy(daemon, replicas, DEPLOY / "haproxy.cfg")
 
 
 @pytest.fixture(scope="module")
@@ -203,6 +240,33 @@ def test_rolling_restart_loses_no_request(replicas, proxy):
             assert old.returncode == 0
             replica.start()
             wait_for_traffic(replica)
+
+
+@pytest.mark.parametrize("transport", ["direct", "uvicorn"])
+def test_rolling_restart_behind_a_tcp_balancer(daemon, replicas, tmp_path, transport):
+    flag = f"--http-transport={transport}"
+    first, second = replicas.values()
+    second.stop()
+    first.stop()
+    first.start(flag)
+    (tmp_path / "haproxy.cfg").write_text(TCP_BALANCER)
+    addresses = start_haproxy(daemon, replicas, tmp_path / "haproxy.cfg")
+    time.sleep(1)  # For its checks to find that the second is not there.
+    with load(addresses):
+        for old, new in ((first, second), (second, first)):
+            wait_for_traffic(old)
+            new.start(flag)
+            # A long request keeps the old one open while it refuses all others.
+            long = {"name": "IN", "datatype": "INT32", "shape": [1, 1], "data": [6]}
+            with ThreadPoolExecutor(1) as pool:
+                route = "/v2/models/long/infer"
+                held = pool.submit(old.server.request, "POST", route, json={"inputs": [long]})
+                wait_until((Path(old.server.repository) / "long/1/started").exists)
+                old.stop()
+            (Path(old.server.repository) / "long/1/started").unlink()
+            assert (held.result().status_code, old.server.process.returncode) == (200, 0)
+            wait_for_traffic(new)
+    second.start()
 
 
 def test_every_dashboard_query_that_needs_no_gpu_returns_data(proxy, query):

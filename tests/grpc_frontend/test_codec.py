@@ -185,7 +185,10 @@ def tensor(datatype="INT8", shape=(1,), name="x", **contents):
         ({"inputs": [tensor(int_contents=[1])] * 2}, "given twice"),
         ({"inputs": [tensor()] * 5}, "--max-tensor-count"),
         ({"outputs": [{"name": "y"}] * 5}, "--max-tensor-count"),
-        ({"inputs": [tensor(int_contents=[1])], "raw_input_contents": [b"1"]}, "as well as"),
+        (
+            {"inputs": [tensor(int_contents=[1])], "raw_input_contents": [b"1"]},
+            "^contents field must not be specified when using raw_input_contents for 'x' for model",
+        ),
         ({"inputs": [tensor(), tensor(name="y")], "raw_input_contents": [b"1"]}, "'y' has no"),
         ({"parameters": {"unset": {}}}, "'unset' must be"),
         ({"parameters": {"priority": {"int64_param": -1}}}, "'priority' must be"),

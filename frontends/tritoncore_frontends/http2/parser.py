@@ -26,6 +26,7 @@ _MAX_BLOCK_BYTES = 64 << 10
 _MAX_CONTINUATIONS = 32
 # For less than this, a read of its own costs more than a copy.
 _IN_PLACE_FROM_BYTES = 32 << 10
+_STRETCH_BYTES = 2 << 20
 _EXACT_SIZES = {frames.PRIORITY: 5, frames.RST_STREAM: 4, frames.PING: 8, WINDOW_UPDATE: 4}
 _read_header = frames.HEADER.unpack_from
 _read_word = Struct(">I").unpack_from
@@ -54,11 +55,12 @@ class FrameParser:
         self.unfinished = True
         """Whether the client is partway through its preface, a header block or a short frame."""
         self.crowded = False
-        """Whether the last read filled the buffer with short frames, so that more are waiting."""
+        """Whether much has been read at a stretch, and more is likely to be waiting."""
         self._buffer = buffer
         self._listener = listener
         self._kept = b""
         self._in_place: memoryview | None = None
+        self._read_in_place = 0
         self._prefaced = False
         # The type that the next frame must have, if any.
         self._expected: int | None = frames.SETTINGS
@@ -86,6 +88,8 @@ class FrameParser:
         if self._in_place is not None:
             data, self._in_place = self._in_place[:count], None
             self._continue_frame(data)
+            stretches, self._read_in_place = divmod(self._read_in_place + count, _STRETCH_BYTES)
+            self.crowded = stretches > 0
             return True
         buffer, listener = self._buffer, self._listener
         position, end = 0, count + len(self._kept)

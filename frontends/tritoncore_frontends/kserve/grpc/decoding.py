@@ -149,7 +149,10 @@ def _read_inputs(
             pieces = [tensor.contents]
         if pieces and (place or raw_count) and any(piece.ListFields() for piece in pieces):
             other = "shared memory" if place else "raw_input_contents"
-            raise invalid(f"input '{name}' cannot have 'contents' as well as {other}")
+            raise invalid(  # In Triton's words, which its example clients look for.
+                f"contents field must not be specified when using {other} for '{name}' "
+                f"for model '{request.model_name}'"
+            )
         if place:
             delivery = delivery or Delivery()
             delivery.add_input(name, datatype, shape, place)
