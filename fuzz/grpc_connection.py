@@ -72,7 +72,7 @@ class World(asyncio.Transport):
 
 async def converse(style: int, data: bytes) -> None:
     world = World()
-    port = Port(world.route, OPTIONS, world, write_timeout=0)
+    port = Port(world.route, OPTIONS, world, write_timeout=0, free_header_bytes=2000)
     connection = Connection(port, set())
     connection.connection_made(world)
     data = frames.PREFACE + frame(frames.SETTINGS, 0, 0) + data

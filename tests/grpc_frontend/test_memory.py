@@ -10,7 +10,7 @@ from tests.grpc_frontend.served import SERVICE, Client, outputs_of, refused, req
 from tests.grpc_frontend.toy import Peer, prefixed
 from tests.support.repository import gives, takes, write_model
 from tests.support.waiting import TIMEOUT, wait_until
-from tritoncore_frontends.kserve.grpc.replies import FREE_BYTES
+from tritoncore_frontends.kserve.grpc.inference import FREE_REPLY_BYTES
 
 MEBIBYTE, LIMIT = 1 << 20, 16 << 20
 # Its answers share one buffer, so the tests need little memory.
@@ -63,17 +63,23 @@ def test_stream_starts_no_more_requests_than_their_answers_have_room_for(server)
 @pytest.mark.parametrize("method", ["ModelInfer", "ModelStreamInfer"])
 def test_unread_answers_are_counted_until_their_client_leaves(server, method):
     size, peer = 8 * MEBIBYTE - 100, Peer(server.ports["grpc"])
-    room = (FREE_BYTES + LIMIT * 3 // 2) // size + 1
+    room = (FREE_REPLY_BYTES + LIMIT) // size + 1
     peer.stalled = range(1000)
     with Client(server) as client:
         with peer.socket:
-            for count in range(1, room + 1):
+            for _ in range(room):
                 stream = peer.open(SERVICE + method)
                 peer.send(stream, prefixed(asking_for(size).SerializeToString()))
-                wait_until(lambda count=count: answered(server) == count)
+                peer.until(lambda stream=stream: peer.calls[stream].headers)
             with refused("UNAVAILABLE", "--max-held-bytes"):
                 client.infer(asking_for(size))
-            assert client.call("ServerLive").live
+            # A probe whose message follows its headers is answered all the same.
+            probe = Peer(server.ports["grpc"])
+            with probe.socket:
+                waiting = probe.open(SERVICE + "ServerLive")
+                probe.reply(probe.start(SERVICE + "ServerLive", b""))
+                probe.send(waiting, prefixed(b""))
+                assert probe.reply(waiting) == b"\x08\x01"
         wait_until(lambda: not client.stub.ModelInfer.future(asking_for(size), TIMEOUT).exception())
         # A reader gets even an answer that is larger than the limit.
         wait_until(

@@ -51,15 +51,16 @@ def test_shutdown_answers_accepted_requests_and_waits_for_no_idle_client(launch_
 
 
 def test_clients_are_sent_away_while_the_server_still_serves(launch_with):
-    server = launch_with("--exit-delay-secs=3")
+    server = launch_with("--exit-delay-secs=6")
     peer = Peer(server.ports["grpc"])
-    with peer.socket, Client(server) as client:
+    eager = [("grpc.initial_reconnect_backoff_ms", 100)]
+    with peer.socket, Client(server, options=eager) as client:
         peer.reply(peer.start(f"{SERVICE}ServerLive", b""))
         signalled = time.monotonic()
         server.process.terminate()
         assert is_sent_away(peer)
-        assert time.monotonic() - signalled >= 2
-        assert outputs_of(client.infer(request("echo"))) == {"OUT": [1, 2]}
+        assert time.monotonic() - signalled >= 4
+        assert outputs_of(client.infer(request("echo"), wait_for_ready=True)) == {"OUT": [1, 2]}
         assert not client.call("ServerReady").ready
     assert server.process.wait(TIMEOUT) == 0
 

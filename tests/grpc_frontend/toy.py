@@ -89,6 +89,7 @@ class ToyServer(Toy):
 
     def __init__(self, *flags, max_held=1 << 40, write_timeout=0, **limits):
         super().__init__(max_held)
+        limits.setdefault("free_header_bytes", 0)
         self.loop, self.errors, self.peers = new_event_loop(), [], []
         self.loop.set_exception_handler(lambda _, context: self.errors.append(context))
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 
 from tritoncore_frontends.common.offload import Offload
+from tritoncore_frontends.http2.allowance import Allowance
 from tritoncore_frontends.http2.calls import Router
 from tritoncore_frontends.http2.messages import SMALL_BYTES, Budget, Memory, plain_memory
 from tritoncore_frontends.http2.parser import BUFFER_BYTES
@@ -23,10 +24,12 @@ class Port:
     read_timeout: float = 60.0
     """How long it may stall in its handshake, its preface, its headers or a message."""
     memory: Memory = plain_memory
+    free_header_bytes: int = 4 << 20
     is_leaving: bool = False
 
     def __post_init__(self) -> None:
         self.loop = asyncio.get_running_loop()
+        self.header_budget = Allowance(self.budget, self.free_header_bytes)
         self.max_size: int = self.options.grpc_max_message_size
         self.max_small_size = min(self.max_size, SMALL_BYTES)
         self.compression_level = ZLIB_LEVELS[self.options.grpc_infer_response_compression_level]

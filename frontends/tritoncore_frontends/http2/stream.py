@@ -74,7 +74,7 @@ class Stream(SendingHalf):
         """For a call that still needs them after the read that opened it."""
         size = _CALL_BYTES + sum(_HEADER_BYTES + len(n) + len(v) for n, v in self.metadata.items())
         try:
-            self._port.budget.hold_bytes(size)
+            self._port.header_budget.hold_bytes(size)
             self._held_for_headers = size
         except ServingError as error:
             self.fail(error)
@@ -234,7 +234,7 @@ class Stream(SendingHalf):
     def _drop_headers(self) -> None:
         self.metadata = {}
         if self._held_for_headers:
-            self._port.budget.release_bytes(self._held_for_headers)
+            self._port.header_budget.release_bytes(self._held_for_headers)
 
     def _hold(self, total: int) -> None:
         budget = self._port.budget

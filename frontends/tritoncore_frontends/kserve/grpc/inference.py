@@ -11,6 +11,7 @@ from tritoncore_frontends.common.delivery import Delivery
 from tritoncore_frontends.common.limits import Limits
 from tritoncore_frontends.common.offload import LARGE, Offload, start
 from tritoncore_frontends.common.parameters import forward_headers
+from tritoncore_frontends.http2.allowance import Allowance
 from tritoncore_frontends.http2.calls import (
     Call,
     Incoming,
@@ -21,8 +22,8 @@ from tritoncore_frontends.http2.calls import (
 )
 from tritoncore_frontends.kserve.grpc.decoding import Decoded, decode, decoding_cost, identify
 from tritoncore_frontends.kserve.grpc.encoding import encode, encoding_cost
-from tritoncore_frontends.kserve.grpc.replies import COUNTED_FROM_BYTES, UnreadReplies
 
+FREE_REPLY_BYTES, COUNTED_FROM_BYTES = 64 << 20, 1024
 # Each thread that runs Python makes the loop wait longer for the GIL.
 _THREADS = 2
 _OF_TRANSPORT = frozenset(
@@ -36,7 +37,8 @@ class Inference:
     ) -> None:
         self.server = server
         self.stopping: asyncio.Future[None] = asyncio.Future()
-        self.unread = UnreadReplies(server)
+        self.unread = Allowance(server, FREE_REPLY_BYTES)
+        """Counts the responses that clients have yet to read."""
         self.offload = Offload(_THREADS)
         self.max_stream_requests: int = options.grpc_max_stream_requests
         self.window = server.settings.stream_window
@@ -69,8 +71,8 @@ class Inference:
                 return
             message = await self.write(response, delivery)
             if (size := len(message)) >= COUNTED_FROM_BYTES and call.is_open:
-                self.unread.add(size)
-                call.on_close = partial(self.unread.remove, size)
+                self.unread.hold_bytes(size)
+                call.on_close = partial(self.unread.release_bytes, size)
             call.reply(message)
         except Exception as error:
             call.fail(reportable(error))

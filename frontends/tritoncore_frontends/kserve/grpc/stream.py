@@ -23,8 +23,7 @@ from tritoncore_frontends.common.offload import start
 from tritoncore_frontends.http2.calls import Incoming, Outgoing, StreamCall, reportable, until
 from tritoncore_frontends.kserve.grpc.decoding import identify
 from tritoncore_frontends.kserve.grpc.encoding import encode_stream_error
-from tritoncore_frontends.kserve.grpc.inference import Inference
-from tritoncore_frontends.kserve.grpc.replies import COUNTED_FROM_BYTES
+from tritoncore_frontends.kserve.grpc.inference import COUNTED_FROM_BYTES, Inference
 
 _MAX_OPEN_REQUEST_BYTES = 256 << 20
 _REQUESTS_BEFORE_AN_ANSWER = 64
@@ -98,7 +97,7 @@ class _InferStream:
                 self._unwritten_bytes -= size
                 if answer.is_counted:
                     self._counted_bytes -= size
-                    self._inference.unread.remove(size)
+                    self._inference.unread.release_bytes(size)
                 if answer.final:
                     self._close(answer.exchange)
                 elif answer.exchange.call:
@@ -220,7 +219,7 @@ class _InferStream:
             recent = self._answer_bytes * 15 // 16 if self._has_answered else 0
             self._answer_bytes, self._has_answered = max(size, recent), True
         if size >= COUNTED_FROM_BYTES and not self._is_abandoned:
-            self._inference.unread.add(size)
+            self._inference.unread.hold_bytes(size)
             self._counted_bytes += size
             answer.is_counted = True
 
@@ -263,7 +262,7 @@ class _InferStream:
         if not (self._reader.cancel() or self._reader.cancelled()):
             self._reader.exception()  # The call ends for another reason.
         self._is_abandoned = True
-        self._inference.unread.remove(self._counted_bytes)
+        self._inference.unread.release_bytes(self._counted_bytes)
         self._counted_bytes = 0
         self._outbox.clear()
         self._awaited.clear()
