@@ -1,9 +1,12 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from onnx import TensorProto, helper
 
-from tests.support.repository import gives, takes, write_model
+from tests.support.repository import gives, parameter, takes, write_model
 from tritoncore.cli import main
 
 PYTHON = ('backend: "python"', takes("x", "FP32", [-1, 3]), gives("y", "FP32", [-1, 3]))
@@ -179,3 +182,22 @@ def test_paths_with_nothing_to_check(tmp_path, check, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["check", str(tmp_path / "absent")])
     assert "there is no file or folder" in capsys.readouterr().err
+
+
+def test_an_ensemble_fails_with_its_steps_at_any_depth(tmp_path, check):
+    write_onnx(tmp_path, "step", takes("x", "FP32", [-1, 3]), "max_batch_size: -1")
+    write_ensemble(tmp_path, "inner", "step")
+    write_ensemble(tmp_path, "a_whole", "inner")
+    assert only_problem(check(tmp_path)["inner"])[2] == "its step 'step' has errors"
+    for path in (tmp_path, tmp_path / "a_whole"):
+        assert only_problem(check(path)["a_whole"])[2] == "its step 'inner' has errors"
+
+
+def test_a_written_zero_survives_printing_in_any_locale(tmp_path, parse):
+    folder = write_onnx(tmp_path, "relu", "max_batch_size: 0", parameter("note", "café"))
+    command = [sys.executable, "-m", "tritoncore", "check", "--print-config", folder]
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    config = parse(subprocess.check_output(command, env=os.environ | locale))
+    assert config.parameters["note"].string_value == "café"
+    assert (config.HasField("max_batch_size"), config.max_batch_size) == (True, 0)
+    assert (config.input[0].dims, config.HasField("dynamic_batching")) == ([-1, 3], False)

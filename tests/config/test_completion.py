@@ -1,6 +1,12 @@
 import pytest
 
-from tritoncore.config import ConfigError, TensorSpec, complete_config, validate_config
+from tritoncore.config import (
+    ConfigError,
+    TensorSpec,
+    complete_config,
+    parse_config_json,
+    validate_config,
+)
 from tritoncore.config.schema import TYPE_FP32, TYPE_INT32
 
 
@@ -51,6 +57,9 @@ WHOLE = {"x": [-1, 3], "y": [-1, 2]}
         (X, {}, 4, "dynamic_batching", BATCHED),
         ('input { name: "x" dims: [ -1, 3 ] }', {}, 0, None, WHOLE),
         (f"max_batch_size: 8 {X} {Y}", {}, 8, None, BATCHED),
+        ("max_batch_size: 0", {}, 0, None, WHOLE),
+        ('max_batch_size: 0 input { name: "x" }', {}, 0, None, WHOLE),
+        (f"max_batch_size: 0 {X} {Y}", {}, 0, None, WHOLE),
     ],
 )
 def test_batching(complete, text, options, max_batch_size, scheduler, expected):
@@ -66,6 +75,14 @@ def test_batching(complete, text, options, max_batch_size, scheduler, expected):
 def test_scalars_are_shown_with_one_element(complete, text, shape, can_batch):
     (tensor,) = complete(text, {"x": shape}, can_batch=can_batch).input
     assert (tensor.dims, tensor.HasField("reshape"), tensor.reshape.shape) == ([1], True, [])
+
+
+@pytest.mark.parametrize("text", ['{"max_batch_size": 0}', '{"maxBatchSize": "0"}'])
+def test_a_zero_in_json_is_kept(text):
+    config, specs = parse_config_json(text), [TensorSpec("x", TYPE_FP32, (-1, 3))]
+    options = {"can_batch": True, "default_max_batch_size": 4, "auto_complete": True}
+    complete_config(config, inputs=specs, outputs=specs, **options)
+    assert (config.max_batch_size, dims(config)) == (0, {"x": [-1, 3]})
 
 
 def test_unknown_rank(complete):

@@ -134,6 +134,7 @@ def test_floats_are_shown_as_written(parse):
     text = json.dumps(config_to_dict(config))
     assert '"minimum_slot_utilization": 0.1}' in text
     assert '"fp32_false_true": [0, 1]' in text
+    config.max_batch_size = 0  # The JSON form always has it.
     assert parse_config_json(text) == config
 
 

@@ -12,6 +12,11 @@ from tritoncore.config import schema
 GENERATOR = runpy.run_path(str(Path(__file__).parents[2] / "scripts/generate_protos.py"))
 
 
+def _real(oneof):
+    """`optional` puts a field in a oneof of its own, which no encoding shows."""
+    return None if oneof.startswith("_") else oneof
+
+
 def wire_facts(scope):
     """Everything that decides the binary, text and JSON forms of a file's or message's types."""
     for enum in scope.enum_types_by_name.values():
@@ -27,7 +32,7 @@ def wire_facts(scope):
                 field.type,
                 field.is_repeated,
                 named_type and named_type.full_name,
-                field.containing_oneof and field.containing_oneof.name,
+                field.containing_oneof and _real(field.containing_oneof.name),
             )
         yield from wire_facts(message)
 

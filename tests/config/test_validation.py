@@ -37,6 +37,8 @@ def setting(name, value):
 ZEROS = "data_type: TYPE_FP32 dims: [ 3 ] zero_data: true"
 
 SOUND = [
+    "dynamic_batching { max_queue_delay_microseconds: 007 }",
+    r'parameters { key: "k" value { string_value: "one\n" "C:\\temp 0100" } }',
     "",
     tensor("dims: [ 1 ] reshape { shape: [] }"),
     tensor("dims: [ 2, 3, -1, 4 ] reshape { shape: [ 6, -1, 2, 2 ] }"),
@@ -130,6 +132,12 @@ WARNINGS = [
     ('parameters { key: "a" value { string_value: "${dir}/x" } }', "placeholder ${dir}"),
     ("dynamic_batching { priority_queue_policy { key: 1 value {} } }", "without priority_levels"),
     (tensor("dims: [ 0 ]"), "always empty"),
+    ("dynamic_batching { max_queue_delay_microseconds: 0100 }", "octal and means 64"),
+    (tensor("dims: [ 1,024 ]"), "octal and means 20"),
+    ("version_policy { specific { versions: [ 1,000 ] } }", "entry of its own"),
+    ('batch_input { source_input: "x" data_type: TYPE_FP32 target_name: ["a" "b"] }', "joined"),
+    (r'default_model_filename: "exports\new.py"', "starts an escape"),
+    (r'parameters { key: "k" value { string_value: "C:\temp" } }', "starts an escape"),
     ("instance_group { count: -1 }", "negative"),
     (BASE.splitlines()[2], "'y' is listed twice"),
     ('input { name: "x" data_type: TYPE_FP32 }', "'x' is listed twice"),

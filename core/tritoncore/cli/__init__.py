@@ -1,5 +1,6 @@
 """The `tritoncore` command. Each subcommand is a module with `add_arguments` and `run`."""
 
+import io
 import os
 import signal
 import sys
@@ -24,6 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Until the server is there to be stopped there is nothing to clean up.
         for number in stop_signals():
             signal.signal(number, lambda *_: os._exit(0))
+    elif isinstance(sys.stdout, io.TextIOWrapper):
+        # A printed config must be UTF-8, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     # Only the chosen command is imported, so that none pays for another's libraries.
     command = import_module(f"{__name__}.{name}")
     parser = Parser(f"tritoncore {name}", _COMMANDS[name])

@@ -1,24 +1,11 @@
 """`tritoncore check` for the files in a model's folder."""
 
 import ast
-import re
 from pathlib import Path
 
 from tritoncore.cli.check_config import Checked
 from tritoncore.config import ModelConfig, Problem, Severity
 from tritoncore.config.rules.model import named_files
-from tritoncore.repository import folders
-
-
-def check_stray_names(result: Checked) -> None:
-    """Files and folders that were surely meant for the server, which will not see them."""
-    for path in sorted(result.path.iterdir()):
-        version = re.fullmatch(r"(?:v|version[-_]?)?(\d+)", path.name, re.IGNORECASE)
-        if path.is_dir() and version and not folders.is_version(path.name):
-            message = f"the folder '{path.name}' is ignored: a version is a plain number"
-            result.warn((), message, f"rename it to {int(version[1])}")
-        elif result.source is None and ".pbtx" in path.name.lower():
-            result.warn((), f"'{path.name}' is ignored", f"rename it to {folders.CONFIG_FILE}")
 
 
 def check_named_files(result: Checked, config: ModelConfig, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """`tritoncore check` for folders: the steps of a load, short of opening any instance."""
 
 import asyncio
+import os
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from graphlib import CycleError, TopologicalSorter
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from tritoncore.backend.placement import place
 from tritoncore.cli.check_config import Checked
-from tritoncore.cli.check_files import check_model_file, check_named_files, check_stray_names
+from tritoncore.cli.check_files import check_model_file, check_named_files
 from tritoncore.config import (
     ModelConfig,
     Severity,
@@ -22,9 +23,10 @@ from tritoncore.config.defaults import is_ensemble
 from tritoncore.config.problems import suggest
 from tritoncore.devices.gpus import inventory
 from tritoncore.engine import Engine
-from tritoncore.repository import folders, warmup
+from tritoncore.repository import folders, oddities, warmup
 from tritoncore.repository.agents import run_agents
 from tritoncore.repository.backends import Backends, OpenBackend
+from tritoncore.repository.initial_state import read_initial_state
 from tritoncore.settings import Settings
 
 
@@ -41,12 +43,16 @@ def check_folders(paths: list[Path], settings: Settings, *, open_models: bool) -
 
 
 def _is_model_folder(path: Path) -> bool:
-    def has_model_parts(folder: Path) -> bool:
-        return (folder / folders.CONFIG_FILE).is_file() or bool(folders.version_numbers(folder))
-
     # A model may itself be named by a number.
     numbered = [path / str(number) for number in folders.version_numbers(path)]
-    return (path / folders.CONFIG_FILE).is_file() or not all(map(has_model_parts, numbered))
+    return (path / folders.CONFIG_FILE).is_file() or not all(map(_is_numbered_model, numbered))
+
+
+def _is_numbered_model(folder: Path) -> bool:
+    """A config alone may be one that was put in a version's folder by mistake."""
+    if folders.version_numbers(folder):
+        return True
+    return [path.name for path in folder.iterdir()] == [folders.CONFIG_FILE]
 
 
 class _Checker:
@@ -67,6 +73,8 @@ class _Checker:
                     alone.append(self._check_model(path))
                     results.append(alone[-1])
                 elif names := folders.model_names(path):
+                    if doubt := oddities.of_repository(path):
+                        whole.error((), *f"this is no repository: {doubt}".split("; ", 1))
                     results += [self._check_model(path / name) for name in names]
                 else:
                     fix = "a repository holds MODEL/config.pbtxt and MODEL/1/, for each model"
@@ -76,15 +84,15 @@ class _Checker:
         for result in results:
             self._check_steps(result, results, is_alone=result in alone)
         self._check_nesting()
+        self._blame_steps(results)
         return results
 
     def _check_model(self, folder: Path) -> Checked:
-        # Not `resolve`: a link's own name is the model's.
-        name = folder.name if folder.name not in ("", "..") else folder.resolve().name
+        name = _spelt_out(folder).name
         result = Checked(name, folder)
         with result.attempt(), ExitStack() as stack:
             result.source = folders.config_path(folder, self._settings.model_config_name)
-            check_stray_names(result)
+            result.add(oddities.stray_names(folder, result.source))
             config = result.config = read_config(result.source) if result.source else ModelConfig()
             with result.attempt(("model_repository_agents",)):
                 folder = run_agents(config, folder, stack)
@@ -107,6 +115,10 @@ class _Checker:
             check_named_files(result, config, folder)
             if config.backend:
                 self._check_backend(result, config, folder, is_sound)
+            result.add(oddities.of_labels(folder, result.config))
+            if result.ok:
+                with result.attempt(("sequence_batching", "state")):
+                    read_initial_state(config, folder)
         return result
 
     def _check_backend(
@@ -155,9 +167,10 @@ class _Checker:
             where = ("ensemble_scheduling", "step", index)
             label = f"step {index + 1} ('{name}')"
             if is_alone and name not in known:
-                neighbours = result.path.resolve().parent
+                neighbours = _spelt_out(result.path).parent
                 if name in folders.model_names(neighbours):
-                    known[name] = self._check_model(neighbours / name)
+                    known[name] = beside = self._check_model(neighbours / name)
+                    self._check_steps(beside, [*results, beside], is_alone=True)
                 else:
                     fix = "check the repository that holds both"
                     result.warn(where, f"{label} is not beside it, so was not checked", fix)
@@ -171,8 +184,6 @@ class _Checker:
             model = known[name]
             self._steps.setdefault(result, []).append(model)
             served = self._versions.get(model, {})
-            if not model.ok and model not in results:
-                result.error(where, f"{label} has errors", f"run tritoncore check {model.path}")
             if served and version >= 0 and version not in served:
                 message = f"{label} asks for version {version}, but the model serves {list(served)}"
                 result.error((*where, "model_version"), message, "use -1 for the latest")
@@ -193,6 +204,23 @@ class _Checker:
             cycle: list[Checked] = error.args[1][::-1]
             message = f"it contains itself: {' -> '.join(model.name for model in cycle)}"
             cycle[0].error(("ensemble_scheduling",), message, "remove one of those steps")
+
+    def _blame_steps(self, results: list[Checked]) -> None:
+        """An ensemble cannot load without its steps, however deep the one that failed."""
+        while failing := [
+            (whole, step)
+            for whole, steps in self._steps.items()
+            for step in dict.fromkeys(steps)
+            if whole.ok and not step.ok
+        ]:
+            for whole, step in failing:
+                fix = "correct those" if step in results else f"run tritoncore check {step.path}"
+                whole.error(("ensemble_scheduling",), f"its step '{step.name}' has errors", fix)
+
+
+def _spelt_out(path: Path) -> Path:
+    """Not `resolve`: a link's own name is the model's, and its target may be unreachable."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def _names_backend(result: Checked) -> bool:

@@ -65,7 +65,8 @@ def _listed(config: ModelConfig) -> Iterable[tuple[str, int, Tensor]]:
 
 def _fill(config: ModelConfig, specs: _Specs, max_batch_size: int) -> None:
     was_partial = not (config.input and config.output)
-    if config.max_batch_size == 0 and max_batch_size > 0 and _leaves_room_to_batch(config, specs):
+    is_open = not config.HasField("max_batch_size")
+    if is_open and max_batch_size > 0 and _leaves_room_to_batch(config, specs):
         config.max_batch_size = max_batch_size
         was_partial = True
     if was_partial and config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
@@ -84,6 +85,8 @@ def _fill(config: ModelConfig, specs: _Specs, max_batch_size: int) -> None:
             tensor.data_type = tensor.data_type or spec.data_type
             if not tensor.dims:
                 _fill_dims(config, tensor, spec.shape)
+            elif not is_open and config.max_batch_size == 0:
+                _restore_first_axis(config, tensor, spec.shape)
 
 
 def _leaves_room_to_batch(config: ModelConfig, specs: _Specs) -> bool:
@@ -116,6 +119,15 @@ def _fill_dims(config: ModelConfig, tensor: Tensor, shape: tuple[int, ...] | Non
     tensor.dims.extend(dims or [1])
     if not dims:
         tensor.reshape.SetInParent()
+
+
+def _restore_first_axis(config: ModelConfig, tensor: Tensor, shape: tuple[int, ...] | None) -> None:
+    """Dims that leave out a batch axis load on Triton beside `max_batch_size: 0`, as it batches."""
+    lacks_axis = shape and shape[0] == -1 and len(model_dims(tensor)) == len(shape) - 1
+    if lacks_axis and not _is_opaque(config, tensor):
+        tensor.dims.insert(0, -1)
+        if tensor.HasField("reshape"):
+            tensor.reshape.shape.insert(0, -1)
 
 
 def _is_opaque(config: ModelConfig, tensor: Tensor) -> bool:

@@ -55,7 +55,8 @@ def config_to_dict(config: ModelConfig) -> dict[str, Any]:
 def _message(message: Message) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
-        if field.has_presence and not message.HasField(field.name):
+        is_optional = field.has_presence and field.name != "max_batch_size"
+        if is_optional and not message.HasField(field.name):
             continue
         value = getattr(message, field.name)
         if field.message_type and field.message_type.GetOptions().map_entry:

@@ -23,6 +23,9 @@ _LONGEST_QUOTE = 160
 _STRING = r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?"""
 _IGNORED = re.compile(rf"({_STRING})|#[^\n]*|[\ufeff\u200b]|(-)[ \t]+(?=\d)")
 _TOKEN = re.compile(rf"{_STRING}|[\w.+-]+|\S")
+_OCTAL = re.compile(r"-?0[0-7]{1,30}")
+_PATH_START = re.compile(r".([A-Za-z]:|\.\.?|\$\$TRITON_MODEL_DIRECTORY)\\")
+_LETTER_ESCAPE = re.compile(r"\\[abfnrtv]")
 
 # Bad bytes become a character that no text holds: harmless in comments, reported elsewhere.
 _AS_SURROGATE = "tritoncore.surrogate"
@@ -137,6 +140,7 @@ class _Block:
 def _scan(source: Source) -> _Block:
     """Finds the line of every field in a text that protobuf accepts."""
     stack = [_Block(ModelConfig.DESCRIPTOR)]
+    previous = Token("{", 0, 0)
     for token in source.tokens():
         block = stack[-1]
         if token.text in ("{", "<"):
@@ -152,7 +156,31 @@ def _scan(source: Source) -> _Block:
                 block.label = start + token.text[1:-1]
             elif token.text.isdecimal():
                 block.label = int(token.text[:20])
+        if block.current and (surprise := _surprise(block.current, previous, token)):
+            block.warnings.append((token.line, *surprise))
+        previous = token
     return stack[0]
+
+
+def _surprise(field: FieldDescriptor, previous: Token, token: Token) -> tuple[str, str] | None:
+    """A message and a fix, for a literal that is unlikely to mean what it parses as."""
+    text = token.text
+    if _OCTAL.fullmatch(text) and field.type not in (field.TYPE_FLOAT, field.TYPE_DOUBLE):
+        if int(text, 8) != int(text, 10):
+            message = f"{text} starts with 0, so it is octal and means {int(text, 8)}"
+            return message, "leave out leading zeros, and commas between thousands"
+        if previous.text == "," and len(text) == 3:
+            return f"{text} is an entry of its own", "leave out commas between thousands"
+    elif token.is_string and previous.is_string and field.is_repeated:
+        return "two strings with no comma between them are joined into one", "add the comma"
+    elif token.is_string and _is_windows_path(field, text):
+        return f"a backslash in {shorten(text)} starts an escape", "write / between folders"
+    return None
+
+
+def _is_windows_path(field: FieldDescriptor, literal: str) -> bool:
+    is_path = field.name.endswith(("filename", "file")) or _PATH_START.match(literal)
+    return bool(is_path and _LETTER_ESCAPE.search(literal.replace("\\\\", "")))
 
 
 def _open(parent: _Block, line: int) -> _Block:

@@ -1,5 +1,6 @@
 """Reading a model repository's folders. Everything here blocks, and nothing is loaded."""
 
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from tritoncore.config.source import decode_text
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore.repository.paths import inside
 from tritoncore.sources import Fingerprint
+from tritoncore.tensors import DATATYPES, Array, DType, from_raw
 
 CONFIG_FILE = "config.pbtxt"
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
@@ -59,6 +61,10 @@ def version_numbers(folder: Path) -> list[int]:
     )
 
 
+def has_model_parts(folder: Path) -> bool:
+    return (folder / CONFIG_FILE).is_file() or bool(version_numbers(folder))
+
+
 def is_version(folder_name: str) -> bool:
     return _VERSION.fullmatch(folder_name) is not None
 
@@ -100,7 +106,7 @@ def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:
         if output.label_filename:
             what = f"the label_filename of output '{output.name}'"
             text = decode_text(read_file(folder, output.label_filename, what), "replace")
-            labels[output.name] = text.removesuffix("\n").split("\n")
+            labels[output.name] = text.rstrip("\n").split("\n")
     return labels
 
 
@@ -110,6 +116,22 @@ def read_file(folder: Path, relative: str, what: str) -> bytes:
         return inside(folder, relative, what).read_bytes()
     except OSError as error:
         raise invalid(f"cannot read '{relative}', {what}: {error.strerror}") from None
+
+
+def read_tensor(folder: Path, relative: str, what: str, dtype: DType, shape: list[int]) -> Array:
+    """A file in the protocol's raw layout. As in Triton, numbers may be followed by more."""
+    raw = read_file(folder, relative, what)
+    if not dtype.hasobject:
+        if len(raw) < (size := math.prod(shape) * dtype.itemsize):
+            raise invalid(
+                f"'{relative}', {what}, has {len(raw)} bytes, but {DATATYPES[dtype]} with the "
+                f"shape {shape} takes {size}"
+            )
+        raw = raw[:size]
+    try:
+        return from_raw(relative, DATATYPES[dtype], shape, raw)
+    except ServingError as error:
+        raise invalid(f"cannot use {what}: {error.message}") from None
 
 
 def identity(folder: Path) -> tuple[int, int]:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from tritoncore.config.schema import ModelConfig, ModelSequenceBatching
-from tritoncore.repository.folders import read_file
-from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, Array, from_raw, zeros
+from tritoncore.repository.folders import read_tensor
+from tritoncore.tensors import CONFIG_DTYPES, Array, zeros
 
 
 def read_initial_state(config: ModelConfig, folder: Path) -> dict[str, Array]:
@@ -19,9 +19,9 @@ def _initial_value(state: ModelSequenceBatching.State, folder: Path) -> Array:
         # Triton leaves the values undefined, and gives variable dimensions the size 1.
         return zeros([abs(size) for size in state.dims], dtype)
     initial = state.initial_state[0]
-    shape = tuple(initial.dims)
+    shape = list(initial.dims)
     if not initial.data_file:
         return zeros(shape, dtype)
-    what = f"the initial state of '{state.input_name}'"
-    raw = read_file(folder / "initial_state", initial.data_file, what)
-    return from_raw(state.input_name, DATATYPES[dtype], shape, raw)
+    name = f"'{initial.name}' " * bool(initial.name)
+    what = f"the initial state {name}of '{state.input_name}'"
+    return read_tensor(folder / "initial_state", initial.data_file, what, dtype, shape)

@@ -163,7 +163,8 @@ class Loader:
             and override.config == current.override_config
         ):
             return current.hold()
-        arguments = entry.name, store, files, override, self._settings, self._plugins
+        serving = next((copy.config for copy in entry.copies()), None)
+        arguments = entry.name, store, files, override, self._settings, self._plugins, serving
         try:
             reading = progress.in_thread(Revision, *arguments)
             return await progress.wait("fetching and checking its files", reading, Revision.release)

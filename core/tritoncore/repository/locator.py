@@ -1,5 +1,6 @@
 """Finds models by name across all the repositories."""
 
+import logging
 from contextlib import suppress
 
 from tritoncore.config.problems import closest
@@ -8,9 +9,12 @@ from tritoncore.repository.catalog import Catalog
 from tritoncore.repository.entry import Entry
 from tritoncore.repository.paths import check_model_name
 from tritoncore.repository.stores import open_store
+from tritoncore.repository.stores.local import LocalStore
 from tritoncore.repository.threads import in_thread
 from tritoncore.settings import Settings
 from tritoncore.sources import ModelStore
+
+logger = logging.getLogger("tritoncore.repository")
 
 
 class Locator:
@@ -18,10 +22,15 @@ class Locator:
         self._settings = settings
         self._catalog = catalog
         self.stores: list[ModelStore] = []
+        self.doubts: list[str] = []
+        """About folders that seem not to be repositories."""
 
     async def open(self) -> None:
         for location in dict.fromkeys(map(str, self._settings.model_repository)):
-            self.stores.append(await in_thread(open_store, location))
+            self.stores.append(store := await in_thread(open_store, location))
+            if isinstance(store, LocalStore) and (doubt := await in_thread(store.doubt)):
+                self.doubts.append(f"--model-repository={location} is no repository: {doubt}")
+                logger.warning("%s", self.doubts[-1])
 
     def namespace(self, store: ModelStore) -> str:
         return store.location if self._settings.model_namespacing else ""

@@ -110,7 +110,7 @@ class Repository:
         results = await asyncio.gather(*loads, return_exceptions=True)
         failures = [result for result in results if isinstance(result, ServingError)]
         if failures and settings.exit_on_error:
-            lines = "\n".join(failure.message for failure in failures)
+            lines = "\n".join([*self._locator.doubts, *(each.message for each in failures)])
             raise ServingError(f"{lines}\nTo serve the other models, use --exit-on-error=false")
         self._started = True
         if settings.unload_idle_secs > 0:

@@ -1,7 +1,7 @@
 """A model's files and config, as they were at one moment."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,9 +18,9 @@ from tritoncore.config import (
 )
 from tritoncore.config.options import ModelOptions
 from tritoncore.config.schema import ModelConfig
-from tritoncore.errors import ServingError
+from tritoncore.errors import ServingError, invalid
 from tritoncore.plugins import Plugins
-from tritoncore.repository import folders
+from tritoncore.repository import folders, oddities
 from tritoncore.repository.agents import run_agents
 from tritoncore.repository.paths import check_client_config
 from tritoncore.repository.stores.local import uploaded_folder
@@ -53,6 +53,7 @@ class Revision:
         override: Override,
         settings: Settings,
         backends: Plugins,
+        serving: ModelConfig | None,
     ) -> None:
         config_name = settings.model_config_name
         self.name = name
@@ -61,6 +62,8 @@ class Revision:
         self.files = files
         self.override_config = override.config
         self._backends = backends
+        self._usual = [serving] if serving else []
+        """The configs that an override takes the place of."""
         self._holders = 1
         self._warned: set[str] = set()
         with ExitStack() as stack:
@@ -72,6 +75,8 @@ class Revision:
             self.config_path = (
                 None if store is None else folders.config_path(self.folder, config_name)
             )
+            if store is not None and override.config is None:
+                self.warn(oddities.stray_names(self.folder, self.config_path))
             self.config = self._read_config()
             if (folder := run_agents(self.config, self.folder, stack)) != self.folder:
                 self._move_to(folder, config_name)
@@ -99,8 +104,21 @@ class Revision:
     def validate(self, config: ModelConfig, *, complete: bool) -> None:
         source, backends = self.config_path, self._backends
         self.warn(require_valid(config, source=source, complete=complete, backends=backends))
+        if complete or self.is_ensemble:
+            self.warn(locate(oddities.of_labels(self.folder, config), source))
+            if self.override_config is not None:
+                self._require_tensors(config)
 
-    def warn(self, problems: list[Problem]) -> None:
+    def _require_tensors(self, config: ModelConfig) -> None:
+        """An override is easily taken for a patch. A model that never had outputs may lack them."""
+        lacking = [kind for kind in ("input", "output") if not getattr(config, kind)]
+        if len(lacking) == 2 or any(getattr(c, kind) for c in self._usual for kind in lacking):
+            raise invalid(
+                f"the config in the request leaves the model with no {' and no '.join(lacking)}; "
+                "it replaces the whole config, so start from the model's own and change that"
+            )
+
+    def warn(self, problems: Iterable[Problem]) -> None:
         for problem in problems:
             if problem.message not in self._warned:
                 self._warned.add(problem.message)
@@ -129,6 +147,7 @@ class Revision:
         except ServingError:
             trusted = ModelConfig()
         check_client_config(config, trusted)
+        self._usual.append(trusted)
         return config
 
     def _move_to(self, folder: Path, config_name: str) -> None:

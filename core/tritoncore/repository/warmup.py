@@ -1,6 +1,5 @@
 """Turns a config's `model_warmup` samples into requests, and runs them."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +9,9 @@ from tritoncore.config.schema import ModelConfig, ModelInput, ModelWarmup
 from tritoncore.config.tensors import translate
 from tritoncore.errors import ServingError, as_serving_error, invalid
 from tritoncore.messages import InferRequest
-from tritoncore.repository.folders import read_file
+from tritoncore.repository.folders import read_tensor
 from tritoncore.scheduling import InstanceRunner, ServedModel, warm_up
-from tritoncore.tensors import CONFIG_DTYPES, DATATYPES, Array, from_raw, zeros
+from tritoncore.tensors import CONFIG_DTYPES, Array, zeros
 
 
 @dataclass(frozen=True)
@@ -71,11 +70,7 @@ def _values(folder: Path, name: str, given: ModelWarmup.Input) -> Array:
     dtype = CONFIG_DTYPES[given.data_type]
     if given.input_data_file:
         what = f"the input_data_file of '{name}'"
-        raw = read_file(folder / "warmup", given.input_data_file, what)
-        if not dtype.hasobject:
-            # Triton takes the start of a file that holds more.
-            raw = raw[: math.prod(shape) * dtype.itemsize]
-        return from_raw(name, DATATYPES[dtype], shape, raw)
+        return read_tensor(folder / "warmup", given.input_data_file, what, dtype, shape)
     if dtype.hasobject or not given.random_data:
         return zeros(shape, dtype)
     # Random bytes would make NaNs, and token ids far outside any vocabulary.

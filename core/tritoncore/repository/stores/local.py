@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 
 from tritoncore.errors import Code, ServingError, invalid
-from tritoncore.repository import folders
+from tritoncore.repository import folders, oddities
 from tritoncore.repository.paths import inside
 from tritoncore.sources import Fingerprint
 
@@ -25,6 +25,9 @@ class LocalStore:
                 f"cannot read the model repository '{self.location}': {error.strerror}",
                 Code.UNAVAILABLE,
             ) from None
+
+    def doubt(self) -> str:
+        return oddities.of_repository(self._root)
 
     def identity(self) -> object:
         """It changes when a volume is mounted or unmounted there."""
