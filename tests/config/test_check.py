@@ -3,6 +3,8 @@ import os
 import subprocess
 import sys
 
+import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 
@@ -143,6 +145,29 @@ def test_a_models_code_runs_only_when_asked(tmp_path, check):
     assert not (folder / "1/ran").exists()
     model = check(folder, "--open-models")["script"]
     assert [tensor["name"] for tensor in model["config"]["input"]] == ["x", "late"]
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [("import nosuchmodule", "No module named 'nosuchmodule'"), ("1 / 0", "ZeroDivisionError")],
+)
+def test_opening_a_model_imports_it(tmp_path, check, script, cause):
+    plain = f"{script}\nclass TritonPythonModel:\n    def execute(self, requests): pass\n"
+    write_model(tmp_path, "step", *PYTHON, files={"model.py": plain})
+    write_ensemble(tmp_path, "whole", "step")
+    models = check(tmp_path, "--open-models")
+    assert cause in only_problem(models["step"])[2]
+    assert not models["whole"]["ok"]
+
+
+def test_missing_external_weights_are_named(tmp_path, check):
+    file = write_onnx(tmp_path, "m") / "1/model.onnx"
+    model = onnx.load(file)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(3, np.float32), "w"))
+    onnx.save(model, file, save_as_external_data=True, location="weights.bin", size_threshold=0)
+    assert check(tmp_path)["m"]["ok"]
+    file.with_name("weights.bin").unlink()
+    assert "weights.bin" in only_problem(check(tmp_path)["m"])[2]
 
 
 def test_ensembles_are_checked_against_their_steps(tmp_path, check):

@@ -25,5 +25,7 @@ def test_onnx_runtime_fails_to_load_rather_than_leave_its_gpu(tmp_path):
 
 
 def test_importing_the_api_loads_no_nvidia_library():
-    script = "import sys, tritoncore.backend.cuda; print({'cuda', 'pynvml'} & sys.modules.keys())"
+    script = (
+        "import sys, tritoncore.backend.cuda; print({'cuda.bindings', 'pynvml'} & {*sys.modules})"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

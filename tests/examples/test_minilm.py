@@ -82,7 +82,8 @@ def test_the_config_is_completed_from_the_graph(server):
 def test_tritonclient(server, bare, client):
     inputs, expected = bare(TEXTS)
     served = infer(server, client, "minilm", inputs, "last_hidden_state")
-    np.testing.assert_allclose(served, expected, atol=1e-5, strict=True)
+    assert (served.dtype, served.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_allclose(served, expected, atol=1e-5)
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")

@@ -60,6 +60,8 @@ class ModelContext:
     """For each process that the model has to itself; 0 for none."""
     state: Any = None
     """What `tritoncore_model` yielded."""
+    is_check: bool = False
+    """Under `tritoncore check`: no instance follows, so raise what one would find at once."""
     loading: Loading = field(default_factory=Loading)
     """Read it anew for each wait: adding instances later is another load."""
 

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--open-models",
         action="store_true",
-        help="Let every backend complete its models' configs, which runs each model.py. "
+        help="Let every backend complete its models' configs, which imports each model.py. "
         "Without this, only ONNX files are opened",
     )
     parser.add_argument(

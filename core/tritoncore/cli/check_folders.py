@@ -147,6 +147,7 @@ class _Checker:
         self, result: Checked, config: ModelConfig, backend: OpenBackend, directory: Path
     ) -> ModelConfig:
         context = backend.model_context(result.name, directory, config, self._settings)
+        context.is_check = True
         with backend.hooks.tritoncore_model(model=context) or ExitStack():
             config = context.config
         apply_defaults(config, result.name)

@@ -44,7 +44,7 @@ def describe(model: ModelContext, path: Path, options: ModelOptions) -> Graph:
         graph = _with_inferred_outputs(graph, session)
     graph = _servable(graph, model)
 
-    is_open_question = model.auto_complete and config.max_batch_size == 0
+    is_open_question = model.auto_complete and not config.HasField("max_batch_size")
     complete_config(
         config,
         inputs=[

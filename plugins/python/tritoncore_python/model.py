@@ -102,7 +102,7 @@ class PythonModel:
         model_file = self.directory / (config.default_model_filename or "model.py")
         if config.cc_model_filenames and not model_file.is_file():
             return
-        if not _may_complete_config(self._code(model_file)[0]):
+        if not (_may_complete_config(self._code(model_file)[0]) or self.context.is_check):
             return
         # If this guess is right, the same process goes on to be the first instance.
         count = sum(group.count or 1 for group in config.instance_group) or 1
