@@ -233,3 +233,12 @@ def test_an_environment_without_numpy_says_so(lab, tmp_path):
     venv.create(tmp_path, symlinks=True)
     with refused("No module named 'numpy'"):
         lab.load(execute, uses(tmp_path))
+
+
+def test_an_archive_that_has_no_real_path_is_used(lab, archive, tmp_path):
+    """As in another container's /proc/PID/root."""
+    hidden = Path(shutil.copy(archive, tmp_path / "hidden"))
+    with hidden.open("rb") as file:
+        hidden.unlink()
+        (link := tmp_path / "env.tar.gz").symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        assert "tritoncore-env-" in facts_of(lab.load(execute, uses(link)))["prefix"]

@@ -10,6 +10,7 @@ import triton_python_backend_utils as pb
 from tests.python_backend import kit
 from tests.python_backend.lab import Lab, model_files, numbers, refused
 from tests.support.repository import parameter
+from tests.support.waiting import wait_until
 
 
 def test_the_process_that_completes_the_config_becomes_the_instance(lab):
@@ -149,3 +150,54 @@ def test_the_backends_folder_and_the_working_directory_are_last_on_the_path(tmp_
     monkeypatch.chdir(tmp_path)
     with Lab(tmp_path / "models", backend_directory=str(tmp_path / "backends")) as lab:
         assert lab.load(execute)(0) == [1, 2, 0]
+
+
+def test_a_module_that_the_standard_library_shadows_is_named(lab, caplog):
+    def execute(self, requests):
+        import os, statistics, helper  # noqa: E401, F401, I001
+
+        from . import tokenize
+
+        return [kit.reply(hasattr(statistics, "median"), tokenize.OWN, helper.OWN)]
+
+    own = dict.fromkeys(["statistics.py", "tokenize.py", "helper.py"], "OWN = 1")
+    assert lab.load(execute, files=own)(0) == [1, 1, 1]
+    (warning,) = [line for line in caplog.messages if "is not what `import" in line]
+    assert "1/statistics.py is not what `import statistics` gives" in warning
+
+
+def test_a_progress_bar_is_logged_before_its_line_ends(lab, caplog):
+    def initialize(self, args):
+        print("\r\x1b[32m10%\r40%\x1b[0m", end="", flush=True)
+        kit.wait_at("loaded")
+
+    def execute(self, requests):
+        return []
+
+    model = lab.write(initialize, execute)
+    loading = lab.pool.submit(lab.server.load_model, model.name)
+    wait_until(lambda: "40%" in caplog.messages)
+    model.open("loaded")
+    loading.result()
+    lab.server.unload_model(model.name)
+
+
+def test_instances_that_a_lower_count_removes_are_finalized_and_may_still_call(lab):
+    def initialize(self, args):
+        kit.note("started", kit.result(kit.call("callee", 0).exec())[0])
+
+    def execute(self, requests):
+        return [kit.reply(7)]
+
+    def finalize(self):
+        kit.note("finalized", kit.result(kit.call("callee", 0).exec())[0])
+
+    lab.load(execute, name="callee")
+    model = lab.load(initialize, execute, finalize, "instance_group { count: 3 }")
+    config = model.folder.parent / "config.pbtxt"
+    config.write_text(config.read_text().replace("count: 3", "count: 1"))
+    # The notes are among its files, so they leave while it is compared.
+    started = (model.folder / "started.notes").rename(lab.repository.parent / "started.notes")
+    lab.server.load_model(model.name)
+    assert model.wait_for("finalized", 2) == ["7"] * 2
+    assert started.read_text().split() == ["7"] * 3 and model.notes("started") == []

@@ -78,6 +78,51 @@ def test_a_mistake_raises_where_it_is_made(mistake, words):
         mistake()
 
 
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: pb.Tensor("T", None),
+        lambda: pb.Tensor(1, np.zeros(1)),
+        lambda: pb.Tensor.from_dlpack(None, np.zeros(1)),
+        lambda: pb.InferenceResponse([np.zeros(1)]),
+        lambda: pb.InferenceResponse(pb.Tensor("T", [1])),
+        lambda: pb.TritonError("", "bad"),
+        lambda: pb.InferenceRequest(inputs=[None]),
+        lambda: pb.InferenceRequest(requested_output_names="Y"),
+        lambda: kit.call("m", model_version=1.5),
+        lambda: kit.call("m", model_version="latest"),
+        lambda: kit.call("m", correlation_id=1.5),
+        lambda: kit.call("m", flags=-1),
+        lambda: kit.call("m", timeout="1"),
+        lambda: kit.call("m", trace=1),
+        lambda: kit.call("m", preferred_memory=1),
+        lambda: pb.PreferredMemory("gpu"),
+        lambda: pb.MetricFamily("m", "", "counter"),
+        lambda: kit.call("m").get_response_sender().send([kit.reply(1)]),
+    ],
+)
+def test_a_wrong_argument_is_caught_by_either_class_that_triton_raises(mistake):
+    with pytest.raises(TypeError) as raised:
+        mistake()
+    assert isinstance(raised.value, pb.TritonModelException)
+
+
+def test_sending_after_the_final_flag_raises_in_tritons_words():
+    sender = kit.call("m").get_response_sender()
+    sender.send(flags=kit.FINAL)
+    for arguments in [(kit.reply(1),), (None, kit.FINAL)]:
+        with pytest.raises(pb.TritonModelException, match="Response sender has been closed"):
+            sender.send(*arguments)
+
+
+@pytest.mark.parametrize("sequence", [tuple, iter, lambda items: np.array(items, object)])
+@pytest.mark.parametrize("count", [0, 2])
+def test_any_sequence_of_tensors_is_taken(sequence, count):
+    tensors = [pb.Tensor(f"T{index}", np.zeros(1)) for index in range(count)]
+    assert pb.InferenceResponse(sequence(tensors)).output_tensors() == tensors
+    assert pb.InferenceRequest(inputs=sequence(tensors)).inputs() == tensors
+
+
 def test_a_tensor_copies_what_triton_copies_so_a_batch_may_reuse_a_buffer():
     numbers, texts = np.zeros((2, 2)), np.array([b"old"], object)
     shared, strided, text = (pb.Tensor("T", array) for array in (numbers, numbers[:, 0], texts))

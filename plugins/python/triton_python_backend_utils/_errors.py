@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from enum import IntEnum
+from typing import TypeVar
+
+E = TypeVar("E", bound=IntEnum)
 
 
 class ErrorCode(IntEnum):
@@ -30,7 +33,7 @@ class TritonError:
 
     def __init__(self, message: str, code: int = ErrorCode.INTERNAL) -> None:
         self._message = printable(message)
-        self._code = ErrorCode(code)
+        self._code = member(ErrorCode, code)
 
     def message(self) -> str:
         return self._message
@@ -54,6 +57,17 @@ class TritonModelException(Exception):
 
     def message(self) -> str:
         return str(self)
+
+
+class ArgumentError(TritonModelException, TypeError):
+    """Triton raises `TypeError` for some such mistakes, and `TritonModelException` for others."""
+
+
+def member(kind: type[E], value: int) -> E:
+    try:
+        return kind(value)
+    except ValueError:
+        raise ArgumentError(f"{value!r} is none of {', '.join(kind.__members__)}") from None
 
 
 def printable(text: object) -> str:

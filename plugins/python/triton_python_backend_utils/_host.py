@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -34,14 +35,21 @@ class Host(Protocol):
 
 
 current: Host
+WORKER_VARIABLE = "TRITONCORE_WORKER"
+"""Tells the processes that a model starts how to reach its worker."""
 
 
 def __getattr__(name: str) -> Host:
     """Runs only while no worker has set `current`."""
     if name != "current":
         raise AttributeError(name)
-    from .testing import FakeServer
-
     global current
-    current = FakeServer()
+    if worker := os.environ.get(WORKER_VARIABLE):
+        from ._descendant import WorkerHost
+
+        current = WorkerHost(worker)
+    else:
+        from .testing import FakeServer
+
+        current = FakeServer()
     return current

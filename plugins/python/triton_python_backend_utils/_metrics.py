@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
 
 from . import _host
-from ._errors import TritonModelException, printable
+from ._errors import TritonModelException, member, printable
 
 
 class MetricKind(IntEnum):
@@ -21,12 +22,17 @@ class _Held:
     _handle = 0
 
     def _open(self, service: str, *arguments: object) -> None:
-        self._host = _host.current
-        self._handle = self._host.ask(service, *arguments)
+        self._opener, self._pid = _host.current, os.getpid()
+        self._handle = self._opener.ask(service, *arguments)
+
+    @property
+    def _host(self) -> _host.Host:
+        """A fork has its own way to the server."""
+        return self._opener if self._pid == os.getpid() else _host.current
 
     def __del__(self) -> None:
-        if self._handle:
-            self._host.tell("close_metric", self._handle)
+        if self._handle and self._pid == os.getpid():
+            self._opener.tell("close_metric", self._handle)
 
 
 class Metric(_Held):
@@ -37,6 +43,8 @@ class Metric(_Held):
     ) -> None:
         if (buckets is None) == (family._kind == MetricKind.HISTOGRAM):
             raise TritonModelException("a histogram needs buckets, and no other kind takes them")
+        if not isinstance(labels, Mapping):
+            raise TritonModelException(f"labels must be a dict, not {type(labels).__name__}")
         self._family = family
         plain = {printable(name): printable(value) for name, value in labels.items()}
         bounds = None if buckets is None else [float(bound) for bound in buckets]
@@ -72,7 +80,7 @@ class MetricFamily(_Held):
     HISTOGRAM = MetricKind.HISTOGRAM
 
     def __init__(self, name: str, description: str, kind: int) -> None:
-        self._kind = MetricKind(kind)
+        self._kind = member(MetricKind, kind)
         self._open("open_family", printable(name), printable(description), self._kind.name.lower())
 
     def Metric(

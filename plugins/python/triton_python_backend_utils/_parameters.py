@@ -15,7 +15,10 @@ Parameters = dict[str, Union[bool, int, float, str]]
 
 def checked(parameters: Mapping[str, object] | str) -> Parameters:
     """A copy that holds only the plain types that every frontend can write."""
-    given = json.loads(parameters) if isinstance(parameters, str) else parameters
+    try:
+        given = json.loads(parameters) if isinstance(parameters, str) else parameters
+    except ValueError as error:
+        raise TritonModelException(f"parameters that are text must be JSON: {error}") from None
     if not isinstance(given, Mapping):
         raise TritonModelException(f"parameters must be a dict, not {type(given).__name__}")
     result: Parameters = {}

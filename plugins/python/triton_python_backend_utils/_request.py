@@ -5,13 +5,16 @@ from __future__ import annotations
 import json
 import operator
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from enum import IntEnum
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeVar, overload
 
 from . import _host, _parameters
-from ._errors import TritonModelException, printable
+from ._errors import ArgumentError, TritonModelException, member, printable
 from ._response import InferenceResponse, InferenceResponseSender, ResponseIterator
 from ._tensor import Tensor, tensor_list
+
+T = TypeVar("T")
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
@@ -32,7 +35,7 @@ class PreferredMemory:
     """Where the outputs of a call should be."""
 
     def __init__(self, preferred_memory_type: MemoryType, preferred_device_id: int = 0) -> None:
-        self._type = MemoryType(preferred_memory_type)
+        self._type = member(MemoryType, preferred_memory_type)
         self._device_id = operator.index(preferred_device_id)
 
 
@@ -78,12 +81,13 @@ class InferenceRequest:
     ) -> None:
         """`timeout` is the longest wait in the called model's queue, in microseconds."""
         if isinstance(requested_output_names, str):
-            raise TritonModelException("requested_output_names must be a list of names, not one")
+            raise ArgumentError("requested_output_names must be a list of names, not one")
         self._inputs = tensor_list(inputs, "inputs")
         self._outputs = [printable(name) for name in requested_output_names]
         self._model_name = printable(model_name)
-        self._model_version = int(model_version)
-        self._preferred_memory = preferred_memory
+        self._model_version = _version(model_version)
+        if preferred_memory is not None:
+            self._preferred_memory = _of_type(PreferredMemory, "preferred_memory", preferred_memory)
         if request_id:
             self._id = printable(request_id)
         if isinstance(correlation_id, str):
@@ -95,7 +99,7 @@ class InferenceRequest:
         if timeout:
             self._timeout = _unsigned("timeout", timeout)
         if trace is not None:
-            self._trace_parent = trace._parent
+            self._trace_parent = _of_type(InferenceTrace, "trace", trace)._parent
         if parameters:
             self._parameters = _parameters.checked(parameters)
 
@@ -171,11 +175,24 @@ class InferenceRequest:
         return f"<InferenceRequest {self._id!r} {self._inputs!r}>"
 
 
+def _of_type(kind: type[T], what: str, value: object) -> T:
+    if not isinstance(value, kind):
+        raise ArgumentError(f"{what} must be a pb_utils.{kind.__name__}, not {value!r}")
+    return value
+
+
+def _version(value: Any) -> int:
+    with suppress(TypeError, ValueError):
+        if int(value) == float(value):
+            return int(value)
+    raise ArgumentError(f"model_version must be a whole number, not {value!r}")
+
+
 def _unsigned(what: str, value: int) -> int:
-    number = int(operator.index(value))
-    if not 0 <= number < 2**64:
-        raise TritonModelException(f"{what} must be between 0 and 2**64 - 1, not {number}")
-    return number
+    with suppress(TypeError):
+        if 0 <= (number := int(operator.index(value))) < 2**64:
+            return number
+    raise ArgumentError(f"{what} must be a whole number between 0 and 2**64 - 1, not {value!r}")
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:

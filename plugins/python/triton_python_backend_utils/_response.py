@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 
 from . import _parameters
-from ._errors import TritonError, TritonModelException
+from ._errors import ArgumentError, TritonError, TritonModelException
 from ._tensor import Tensor, tensor_list
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
@@ -23,7 +23,8 @@ class InferenceResponse:
         error: TritonError | str | None = None,
         parameters: Mapping[str, object] | str | None = None,
     ) -> None:
-        self._tensors = tensor_list(output_tensors, "output_tensors") if output_tensors else []
+        given = () if output_tensors is None else output_tensors
+        self._tensors = tensor_list(given, "output_tensors")
         self._error = error if error is None else _as_error(error)
         self._parameters = _parameters.checked(parameters) if parameters else None
 
@@ -69,16 +70,19 @@ class InferenceResponseSender(ABC):
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         """Copies the response before it returns, and waits while the reader is far behind."""
         if self._closed:
-            raise TritonModelException("this request has ended: its final flag was already sent")
-        if flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
             raise TritonModelException(
+                "Unable to send response. Response sender has been closed. "
+                "Its final flag was already sent."
+            )
+        if flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
+            raise ArgumentError(
                 f"flags must be 0 or TRITONSERVER_RESPONSE_COMPLETE_FINAL, not {flags!r}"
             )
         if response is None:
             if not flags:
                 raise TritonModelException("send needs a response, the final flag, or both")
         elif not isinstance(response, InferenceResponse):
-            raise TritonModelException(
+            raise ArgumentError(
                 f"send needs a pb_utils.InferenceResponse, not {type(response).__name__}"
             )
         self._deliver(response, bool(flags))

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ._datatypes import BF16, BYTES, NAMES, NUMBERS, Array, bfloat16, numpy_to_triton_type
-from ._errors import TritonModelException
+from ._errors import ArgumentError, TritonModelException
 
 if TYPE_CHECKING:
     from ._cuda import DeviceArray
@@ -90,13 +90,13 @@ def _checked_name(name: object) -> str:
     if isinstance(name, bytes):
         name = name.decode()
     if not isinstance(name, str) or not name:
-        raise TritonModelException(f"a tensor's name must be text that is not empty, not {name!r}")
+        raise ArgumentError(f"a tensor's name must be text that is not empty, not {name!r}")
     return name.encode().decode()  # A subclass, such as an enum's member, becomes plain text.
 
 
 def _as_array(name: str, value: npt.ArrayLike) -> Array:
     if value is None or isinstance(value, (Tensor, dict, set)):
-        raise TritonModelException(f"tensor '{name}' needs an array, not {type(value).__name__}")
+        raise ArgumentError(f"tensor '{name}' needs an array, not {type(value).__name__}")
     return np.asarray(value)
 
 
@@ -114,11 +114,11 @@ def _converted(name: str, array: Array) -> tuple[int, Array]:
 def tensor_list(tensors: Any, what: str) -> list[Tensor]:
     """A list of its own, checked now so that the traceback points at the mistake."""
     if isinstance(tensors, Tensor):
-        raise TritonModelException(f"{what} must be a list of tensors, not one tensor")
+        raise ArgumentError(f"{what} must be a list of tensors, not one tensor")
     checked = list(tensors)
     for tensor in checked:
         if not isinstance(tensor, Tensor):
-            raise TritonModelException(
+            raise ArgumentError(
                 f"{what} must hold pb_utils.Tensor objects, not {type(tensor).__name__}"
             )
     return checked

@@ -11,7 +11,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,7 +63,10 @@ class Environment:
 
 @dataclass(frozen=True)
 class _Archive:
-    path: Path
+    path: Path = field(compare=False)
+    """As it was given. Behind a link into another container, it has no real path."""
+    file: tuple[int, int]
+    """Its device and inode."""
     size: int
     modified_ns: int
 
@@ -103,7 +106,7 @@ class Environments:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._unpacking: dict[Path, threading.Lock] = {}
+        self._unpacking: dict[tuple[int, int], threading.Lock] = {}
         self._unpacked: dict[_Archive, _Copy] = {}
         self._users: Counter[_Archive] = Counter()
 
@@ -116,11 +119,11 @@ class Environments:
         if path.is_dir():
             yield Environment(_interpreter(path).parent.parent)
             return
-        archive = _describe(path.resolve())
+        archive = _describe(path)
         with self._lock:
             self._users[archive] += 1
         try:
-            with self._unpacking.setdefault(archive.path, threading.Lock()):
+            with self._unpacking.setdefault(archive.file, threading.Lock()):
                 if archive not in self._unpacked:
                     self._unpacked[archive] = _unpack(archive.path)
             yield Environment(self._unpacked[archive].folder)
@@ -151,7 +154,7 @@ def _refusal(problem: str) -> ServingError:
 
 def _describe(path: Path) -> _Archive:
     status = path.stat()
-    return _Archive(path, status.st_size, status.st_mtime_ns)
+    return _Archive(path, (status.st_dev, status.st_ino), status.st_size, status.st_mtime_ns)
 
 
 def _locate(setting: str, model_folder: Path) -> Path:

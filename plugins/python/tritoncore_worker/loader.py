@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from importlib import machinery
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from triton_python_backend_utils import TritonModelException
+from triton_python_backend_utils import Logger, TritonModelException
 
 
 class _UncachedLoader(machinery.SourceFileLoader):
@@ -61,11 +62,34 @@ def load_model_class(file: Path, root: Path, backend_folder: str) -> Any:
         spec.submodule_search_locations = [str(folder)]
         sys.modules[package] = importlib.util.module_from_spec(spec)
     name = f"{package}.{file.stem}"
-    module = sys.modules.get(name) or _run_module(name, file)
+    try:
+        module = sys.modules.get(name) or _run_module(name, file)
+    finally:
+        _warn_of_shadowed([*dict.fromkeys([folder, root])])
     setattr(sys.modules[package], file.stem, module)
     if not hasattr(module, "TritonPythonModel"):
         raise TritonModelException(f"{file} does not define the class TritonPythonModel")
     return module.TritonPythonModel
+
+
+def _warn_of_shadowed(folders: list[Path]) -> None:
+    """Of the model's modules that its code imports by a name which leads somewhere else."""
+    files = [file for folder in folders for file in folder.glob("*.py") if os.access(file, os.R_OK)]
+    packages = [file.parent for folder in folders for file in folder.glob("*/__init__.py")]
+    code = b"\n".join(file.read_bytes() for file in files if file.is_file())
+    for own in (*files, *packages):
+        name = own.stem
+        statement = rf"(?m)^\s*(from +|import +([\w. ]+, *)*){name}\b".encode()
+        if not (name.isidentifier() and re.search(statement, code)):
+            continue
+        module = sys.modules.get(name)
+        found = getattr(module, "__spec__", None) if module else importlib.util.find_spec(name)
+        origin = Path(found.origin) if found and found.origin else own
+        if not any(origin.resolve().is_relative_to(each.resolve()) for each in (*folders, own)):
+            Logger.log_warn(
+                f"{own} is not what `import {name}` gives, which is {origin}; "
+                f"rename it, or write `from . import {name}`"
+            )
 
 
 def _run_module(name: str, file: Path) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import json
-import os
 import sys
 import threading
 import traceback
@@ -20,6 +19,7 @@ from tritoncore.ipc.portable.wire import Message
 
 from . import devices
 from .codec import describe, format_traceback
+from .descendants import serve_descendants
 from .executor import Executor
 from .host import ServerHost
 from .loader import load_model_class
@@ -40,6 +40,7 @@ class Worker:
         self._device_inputs = bool(settings["device_inputs"])
         self._host = ServerHost(channel, settings["model_dir"], settings["window_bytes"])
         _host.current = self._host
+        serve_descendants(self._host, channel)
         devices.see_only(settings.get("only_gpu"))
         self._class: Any = None
         self._model: Any = None
@@ -218,14 +219,8 @@ class Worker:
             self._resolve(self._model.finalize())
 
 
-def _leave_worker() -> None:
-    """A forked child shares the sockets but must never use them."""
-    vars(_host).pop("current", None)
-
-
 def main() -> NoReturn:
     channel, settings = lifetime.connect()
-    os.register_at_fork(after_in_child=_leave_worker)
     try:
         Worker(channel, settings).serve()
     except SystemExit as request:
