@@ -69,8 +69,9 @@ def startup(options: Namespace) -> Rows:
                 add_onnx_model(repository, "onnx", wrap=command != OURS)
                 with serve(repository, command=command) as server:
                     Varied("onnx", concurrency=1).measure(server, WARM_UP_SECS)
-                    rounds[name].append((server.startup_secs, *server.resident_mb()))
-    columns = ("Ready after (s)", "Server (MB)", "Workers (MB)")
+                    sizes = *server.resident_mb(), server.proportional_mb()
+                    rounds[name].append((server.startup_secs, *sizes))
+    columns = ("Ready after (s)", "Server (MB)", "Workers (MB)", "Proportional, in all (MB)")
     return [
         {"Server": name}
         | dict(zip(columns, map(statistics.median, zip(*found, strict=True)), strict=True))

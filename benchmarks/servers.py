@@ -65,6 +65,10 @@ class Server:
         workers = sum(worker.memory_info().rss for worker in self.workers())
         return self.process.memory_info().rss / MB, workers / MB
 
+    def proportional_mb(self) -> float:
+        """Of all its processes. A page that several hold is divided among them."""
+        return sum(each.memory_full_info().pss for each in [self.process, *self.workers()]) / MB
+
 
 def exchange(
     connection: HTTPConnection,

@@ -57,6 +57,7 @@ VARIED = Suite(
     workloads={
         "busy": Workload("64 in flight", "small", 64, {"http": 1.5, "json": 1.3, "grpc": 2.1}),
         "lone": Workload("One at a time", "small", 1, {"http": 1.15, "json": 1.1, "grpc": 1.2}),
+        "hosted": Workload("64 in flight, ONNX", "onnx", 64, {"http": 1.3, "grpc": 1.3}),
         "proxied": Workload(
             "64 in flight, Huffman coding and tokens", "small", 64, {"grpc": 1.5}, "proxied"
         ),

@@ -26,6 +26,9 @@ class Caller:
     def respond(self, outputs):
         self.answers.append(outputs)
 
+    def on_cancel(self, callback):
+        self.cancel = callback
+
     def fail(self, error):
         self.answers.append(error)
 
@@ -187,3 +190,11 @@ def test_shape_tensors_are_batched_in_their_first_value():
     assert [part["y"].tolist() for part in parts] == [[[4, 6]], [[4, 6]] * 2, [[4, 6]] * 2]
     with pytest.raises(ServingError, match="shape tensor 'size'"):
         shaped.gather([*requests, Caller(x=[0], size=[4, 7])])
+
+
+def test_a_run_is_stopped_only_once_all_its_callers_have_left():
+    requests, stops = callers([(1, 1)] * 3), []
+    Batch(requests, layout()).on_abandoned(lambda: stops.append(len(requests)))
+    while requests:
+        requests.pop().cancel()
+    assert stops == [0]

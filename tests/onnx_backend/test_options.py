@@ -1,17 +1,21 @@
 import os
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import MagicMock
+from weakref import WeakSet
 
 import numpy as np
 import psutil
 import pytest
 
+from tests.batch.test_layout import Caller, layout
 from tests.onnx_backend.graphs import large
 from tests.support.repository import parameter
 from tests.support.waiting import wait_until
-from tritoncore.backend import ServingError
-from tritoncore_onnx import library, sessions
+from tritoncore.backend import Batch, ServingError
+from tritoncore_onnx import library, pools, sessions
 from tritoncore_onnx.library import ort
+from tritoncore_onnx.model import OnnxModel
 from tritoncore_onnx.options import CPU, CUDA, TENSORRT
 
 
@@ -191,6 +195,36 @@ def test_a_users_thread_count_wins_and_is_for_each_instance(load, instances, lin
     model, before = load(*lines, cpus=16, settings=settings), thread_ids()
     opened = instances(model, 2)
     assert len(thread_ids() - before) == len(opened) * 2
+
+
+def test_small_models_start_no_pool_and_only_a_few_large_ones_do(load, instances, monkeypatch):
+    monkeypatch.setattr(pools, "_holders", WeakSet())
+    monkeypatch.setattr(pools, "MOST_POOLS", 2)
+    before = thread_ids()
+    held = [instances(load(cpus=8), 2) for _ in range(5)]
+    assert not thread_ids() - before
+    held += [instances(load(graph=large(), cpus=8), 2) for _ in range(5)]
+    assert len(thread_ids() - before) == 2 * 7
+
+
+def test_a_model_whose_runs_are_long_takes_the_pool_of_an_idle_one(load, instances, monkeypatch):
+    def run(instance):
+        caller = Caller(x=np.float32([[1, 2]]))
+        instance.execute(Batch([caller], layout()))
+        assert caller.answers[0]["y"].tolist() == [[-1, -2]]
+        return instance._sessions.has_pool
+
+    monkeypatch.setattr(pools, "_holders", WeakSet())
+    for name, value in {"MOST_POOLS": 1, "_LONG_RUN_SECS": 0, "_IDLE_SECS": 0}.items():
+        monkeypatch.setattr(pools, name, value)
+    model, before = load(cpus=8), thread_ids()
+    (first,) = instances(model, 1)
+    model.state = OnnxModel(model)
+    (second,) = instances(model, 1)
+    for busy in (first, second):
+        wait_until(partial(run, busy), "a pool")
+        wait_until(lambda: len(thread_ids() - before) == 7, "one pool's threads")
+    assert not first._sessions.has_pool
 
 
 def test_the_pool_is_used_until_every_core_has_a_batch(load, instances, monkeypatch):

@@ -134,6 +134,21 @@ def test_thread_pools_share_the_budget_unless_the_user_sized_them(tmp_path, monk
     assert "colour has no effect" in warnings
 
 
+def test_idle_pool_threads_sleep_unless_the_user_says_otherwise(lab, monkeypatch):
+    def execute(self, requests):
+        return [pb.InferenceResponse(parameters=dict(os.environ))]
+
+    def waiting():
+        seen = lab.load(execute).infer(numbers(0)).parameters
+        return seen["OMP_WAIT_POLICY"], seen.get("OPENBLAS_THREAD_TIMEOUT")
+
+    for name in ("OMP_WAIT_POLICY", "OPENBLAS_THREAD_TIMEOUT"):
+        monkeypatch.delenv(name, raising=False)
+    assert waiting() == ("PASSIVE", "4")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
+    assert waiting() == ("ACTIVE", None)
+
+
 def test_the_backends_folder_and_the_working_directory_are_last_on_the_path(tmp_path, monkeypatch):
     def execute(self, requests):
         import colorsys

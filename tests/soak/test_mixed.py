@@ -1,4 +1,4 @@
-"""Load, cancellations, reloads and killed workers, all at once: `pytest -m slow -s tests/soak`.
+"""Load, cancellations, reloads, and killed workers and hosts: `pytest -m slow -s tests/soak`.
 
 It runs for SOAK_SECONDS (600 by default), after a warm-up of a tenth as long.
 """
@@ -21,6 +21,7 @@ import psutil
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from tests.onnx_backend.graphs import graph
 from tests.scheduling.rig import DECOUPLED, TENSORS, instances, step
 from tests.support.repository import parameter, write_model
 from tests.support.waiting import TIMEOUT, wait_until
@@ -62,6 +63,8 @@ PYTHON_MODELS = {
     "caller": BATCHING,
     "repeat": ("max_batch_size: 1", DECOUPLED),
 }
+ONNX_MODELS = "identity", "identity_too"
+IDENTITY = "g (int32[n,m] IN) => (int32[n,m] OUT) { OUT = Identity(IN) }"
 
 
 def write_python_model(repository, name, edition=0):
@@ -108,8 +111,8 @@ class Storm:
             run.result()
 
     def failed(self, message):
-        assert "SIGKILL" in message, f"only a killed worker may fail a request: {message}"
-        self.outcomes["failed with its worker"] += 1
+        assert "SIGKILL" in message, f"only a killed process may fail a request: {message}"
+        self.outcomes["failed with its process"] += 1
 
     def once_http(self, chance):
         model, value = chance.choice(["echo", "caller", "chain"]), chance.randrange(1 << 30)
@@ -128,8 +131,11 @@ class Storm:
         response = self.server.request(
             "POST", "/v2/models/softmax/infer", json={"inputs": [tensor]}
         )
+        if not response.ok:
+            return self.failed(response.json()["error"])
         assert response.json()["outputs"][0]["data"] == [0.5, 0.5]
         self.outcomes["answered"] += 1
+        return None
 
     def once_http_that_leaves(self, chance):
         body = json.dumps(
@@ -145,7 +151,7 @@ class Storm:
         calls = []
         for _ in range(16):
             array = np.full((1, chance.choice([1, 1, 50_000])), chance.randrange(1 << 30), np.int32)
-            request = grpc_request(chance.choice(["echo", "caller", "chain"]), array)
+            request = grpc_request(chance.choice(["echo", "caller", "chain", *ONNX_MODELS]), array)
             calls.append((self.stub.ModelInfer.future(request, TIMEOUT), array))
         for call, array in calls:
             if chance.random() < 0.2 and call.cancel():
@@ -188,10 +194,10 @@ class Storm:
         assert sorted(ended) == sorted(arrays)
 
     def once_reload(self, chance):
-        name = chance.choice([*PYTHON_MODELS, "softmax"])
+        name = chance.choice([*PYTHON_MODELS, *ONNX_MODELS, "softmax"])
         with self.meddling:
-            if name == "softmax":
-                (self.server.repository / "softmax/1/model.onnx").touch()
+            if name not in PYTHON_MODELS:
+                (self.server.repository / name / "1/model.onnx").touch()
             else:
                 write_python_model(self.server.repository, name, next(self.editions))
             response = self.server.request("POST", f"/v2/repository/models/{name}/load")
@@ -200,10 +206,23 @@ class Storm:
         self.stop.wait(2)
 
     def once_kill(self, chance):
-        with self.meddling, suppress(psutil.NoSuchProcess):
-            chance.choice(psutil.Process(self.server.process.pid).children()).kill()
-            self.outcomes["kills"] += 1
-        self.stop.wait(5)
+        kind = (
+            "hosts"
+            if self.outcomes["hosts killed"] < self.outcomes["workers killed"]
+            else "workers"
+        )
+        with self.meddling, suppress(psutil.NoSuchProcess, IndexError):
+            chance.choice(children(self.server)[kind]).kill()
+            self.outcomes[f"{kind} killed"] += 1
+        self.stop.wait(3)
+
+
+def children(server):
+    found = {"hosts": [], "workers": []}
+    for child in psutil.Process(server.process.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            found["hosts" if "ipc.host" in " ".join(child.cmdline()) else "workers"].append(child)
+    return found
 
 
 def at_rest(server):
@@ -215,7 +234,11 @@ def at_rest(server):
     )
     wait_until(lambda: not any(map(server.metric, gauges)), "the gauges to read 0")
     process = psutil.Process(server.process.pid)
-    wait_until(lambda: len(process.children()) == 4, "four workers")
+    # A load brings a model that has been given a host of its own back to the shared one.
+    for name in (*ONNX_MODELS, "softmax"):
+        (server.repository / name / "1/model.onnx").touch()
+        assert server.request("POST", f"/v2/repository/models/{name}/load").ok
+    wait_until(lambda: [*map(len, children(server).values())] == [1, 4], "a host and four workers")
     wait_until(lambda: server.request("GET", "/v2/health/ready").ok, "the server to be ready")
     # A worker's buffers are kept for reuse, so their number depends on its age.
     links = [link.readlink() for link in Path(f"/proc/{process.pid}/fd").iterdir() if link.exists()]
@@ -234,6 +257,8 @@ def at_rest(server):
 def test_every_request_ends_once_and_nothing_is_left_behind(launch, tmp_path):
     for name in PYTHON_MODELS:
         write_python_model(tmp_path, name)
+    for name in ONNX_MODELS:
+        write_model(tmp_path, name, files=graph(IDENTITY))
     for name, first in (("chain", "caller"), ("stream_chain", "repeat")):
         steps = step(first, {"IN": "IN"}, {"OUT": "x"}), step("echo", {"IN": "x"}, {"OUT": "OUT"})
         scheduling = f"ensemble_scheduling {{ {' '.join(steps)} }}"
@@ -250,6 +275,7 @@ def test_every_request_ends_once_and_nothing_is_left_behind(launch, tmp_path):
         storm.blow(SECONDS)
         after = at_rest(server)
     print(f"\n{dict(storm.outcomes)}\nbefore: {before}\nafter:  {after}")
-    assert storm.outcomes["failed with its worker"] and storm.outcomes["reloads"]
+    assert storm.outcomes["failed with its process"] and storm.outcomes["reloads"]
+    assert storm.outcomes["hosts killed"] and storm.outcomes["workers killed"]
     slack = {"descriptors": 4, "buffers": 64, "threads": 6, "private MB": 20}
     assert {key: after[key] for key in slack if after[key] > before[key] + slack[key]} == {}

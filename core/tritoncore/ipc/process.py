@@ -27,6 +27,8 @@ _SOCKET_BUFFER = 1 << 20
 _LONGEST_LINE = 64 << 10
 _UNFINISHED_LINE_SECS = 0.5
 _MEMORY_CHECK_SECS = 0.02
+# By default these libraries' idle threads spin, on cores that another model is waiting for.
+_SLEEPING_POOLS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 _TERMINAL_CODES = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -69,10 +71,11 @@ class ChildProcess:
             descriptors = [self._far_reader.fileno(), far_writer.fileno()]
             descriptors += input_memory, self.inbound, lifeline
             settings = json.dumps({**launch.settings, "descriptors": descriptors})
+            defaults = {} if "OMP_WAIT_POLICY" in launch.variables else _SLEEPING_POOLS
             try:
                 self._process = subprocess.Popen(
                     [*launch.command, settings],
-                    env=launch.variables,
+                    env=defaults | launch.variables,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
