@@ -11,7 +11,7 @@ import pytest
 
 from tests.ipc import kit
 from tests.ipc.hosted import IN_SERVER, OWN, HostLab
-from tests.python_backend.lab import DECOUPLED, refused
+from tests.python_backend.lab import DECOUPLED, STRINGS, many_strings, refused
 from tests.support.repository import gives, parameter, takes, write_model
 from tests.support.waiting import is_gone, wait_until
 from tritoncore import Code, ServingError
@@ -127,6 +127,17 @@ def test_large_tensors_cross_in_shared_memory_that_is_used_again(lab, count):
     maps = psutil.Process(int(*model.notes("opened"))).memory_maps()
     shared = sum(each.rss for each in maps if "tritoncore-tensors" in each.path)
     assert sent.nbytes <= shared <= 6 * max(sent.nbytes, 1 << 16)
+
+
+@pytest.mark.parametrize("policy", ["", DECOUPLED], ids=["ordinary", "decoupled"])
+def test_many_strings_cross_whole(lab, policy):
+    def execute(requests):
+        requests[0].respond({"Y": requests[0].inputs["X"].T})
+
+    model = lab.load(execute, policy, signature=STRINGS)
+    for sent in many_strings():
+        (response,) = lab.server.stream(model.name, {"X": sent})
+        np.testing.assert_array_equal(response.outputs["Y"], sent.T, strict=True)
 
 
 @EVERYWHERE

@@ -13,9 +13,11 @@ import pytest
 from tests.support.repository import gives, takes, write_model
 from tests.support.waiting import wait_until
 from tritoncore import Server, ServingError
+from tritoncore.ipc.portable.strings import MOST_INLINE
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"
 SIGNATURE = takes("X", "INT64", [-1]), gives("Y", "INT64", [-1])
+STRINGS = takes("X", "BYTES", [-1, -1]), gives("Y", "BYTES", [-1, -1])
 _PRELUDE = """\
 import json, os, signal, sys, threading, time
 import numpy as np
@@ -36,6 +38,13 @@ def model_files(*methods):
 
 def numbers(*values):
     return {"X": np.array(values, np.int64)}
+
+
+def many_strings():
+    """The most that a message carries, one more, and many slices' worth."""
+    for shape in [(2, MOST_INLINE // 2), (1, MOST_INLINE + 1), (7, 9001)]:
+        items = [b"\0" * (n % 3) + str(n).encode() * (n % 5) for n in range(shape[0] * shape[1])]
+        yield np.array(items, object).reshape(shape)
 
 
 @contextmanager

@@ -8,7 +8,9 @@ import numpy as np
 import psutil
 import pytest
 
+import triton_python_backend_utils as pb
 from tests.python_backend import kit
+from tests.python_backend.lab import DECOUPLED, STRINGS, many_strings
 from tests.support.waiting import TIMEOUT, wait_until
 
 LARGE = np.arange(1 << 20)
@@ -81,3 +83,24 @@ def test_large_and_small_responses_of_a_call_keep_their_order(lab):
 
     lab.load(produce(), "model_transaction_policy { decoupled: true }", name="producer")
     assert lab.load(execute)(0) == list(range(12))
+
+
+def test_many_strings_cross_in_requests_streams_and_calls(lab):
+    def turn():
+        def execute(self, requests):
+            sender = requests[0].get_response_sender()
+            sender.send(kit.answer(kit.given(requests[0]).T))
+            sender.send(flags=kit.FINAL)
+
+        return execute
+
+    def execute(self, requests):
+        (request,) = requests
+        call = pb.InferenceRequest(model_name=request.request_id(), inputs=request.inputs())
+        return [next(call.exec(decoupled=True))]
+
+    callee = lab.load(turn(), DECOUPLED, signature=STRINGS)
+    caller = lab.load(execute, signature=STRINGS)
+    for sent in many_strings():
+        answer = caller.infer({"X": sent}, id=callee.name).outputs["Y"]
+        np.testing.assert_array_equal(answer, sent.T, strict=True)

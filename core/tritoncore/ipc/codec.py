@@ -7,6 +7,7 @@ import numpy as np
 
 from tritoncore.errors import Code, ServingError
 from tritoncore.ipc.portable.arena import Inbound
+from tritoncore.ipc.portable.strings import MOST_INLINE
 from tritoncore.ipc.portable.wire import INLINE_BYTES, Message
 from tritoncore.messages import Parameters
 from tritoncore.tensors import CONFIG_DTYPES, Array, DType, Tensor
@@ -18,28 +19,29 @@ _CODES = list(Code)
 
 
 class TensorCodec:
-    """The server and a host differ only in where they put what is large or on a GPU."""
+    """The server and a host differ only in where they put what is large or held."""
 
     def __init__(
         self,
         inbound: Inbound,
         share: Callable[[Array], int],
-        pack_device: Callable[[Any], Message],
-        unpack_device: Callable[[Message, tuple[int, ...], DType], Any],
+        pack_held: Callable[[Any], Message],
+        unpack_held: Callable[[Message, tuple[int, ...], DType], Any],
     ) -> None:
         self._inbound = inbound
         self._share = share
-        self._pack_device = pack_device
-        self._unpack_device = unpack_device
+        self._pack_held = pack_held
+        self._unpack_held = unpack_held
 
     def pack(self, tensors: Mapping[str, Any]) -> list[Message]:
         packed = []
         for name, array in tensors.items():
             number = TYPE_NUMBERS[array.dtype]
             if not isinstance(array, np.ndarray):
-                data: object = self._pack_device(array)
+                data: object = self._pack_held(array)
             elif number == _BYTES:
-                data = array.ravel().tolist()
+                is_few = array.size <= MOST_INLINE
+                data = array.ravel().tolist() if is_few else self._pack_held(array)
             elif array.nbytes < INLINE_BYTES:
                 data = array.tobytes()
             else:
@@ -52,12 +54,12 @@ class TensorCodec:
         for name, number, shape, data in packed:
             if type(data) is bytes:
                 tensors[name] = np.ndarray(shape, CONFIG_DTYPES[number], data)
-            elif number == _BYTES:
+            elif type(data) is list:
                 tensors[name] = np.array(data, object).reshape(shape)
             elif type(data) is int:
                 tensors[name] = self._inbound.get(data, shape, CONFIG_DTYPES[number])
             else:
-                tensors[name] = self._unpack_device(data, shape, CONFIG_DTYPES[number])
+                tensors[name] = self._unpack_held(data, shape, CONFIG_DTYPES[number])
         return tensors
 
 

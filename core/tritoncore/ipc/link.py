@@ -14,7 +14,7 @@ from contextlib import suppress
 import numpy as np
 
 from tritoncore.ipc.codec import TensorCodec
-from tritoncore.ipc.device_tensors import DeviceTensors
+from tritoncore.ipc.held_tensors import HeldTensors
 from tritoncore.ipc.input_memory import InputMemory
 from tritoncore.ipc.portable import wire
 from tritoncore.ipc.portable.arena import Inbound
@@ -44,8 +44,8 @@ class Link:
         self._memory = memory
         self._lent: dict[int, Array] = {}
         self.handlers: dict[int, Callable[..., None]] = {wire.RELEASE: self._take_back}
-        self.device_tensors = devices = DeviceTensors()
-        codec = TensorCodec(self._inbound, self._share, devices.lend, devices.take_filled)
+        self.held_tensors = held = HeldTensors()
+        codec = TensorCodec(self._inbound, self._share, held.lend, held.take_filled)
         self.pack, self.unpack = codec.pack, codec.unpack
         self.is_open = True
         self._outbox: list[Message] = []
@@ -178,6 +178,6 @@ class Link:
         self._unsent.clear()
         self._held.clear()
         self._lent.clear()
-        self.device_tensors.clear()
+        self.held_tensors.clear()
         self._inbound.close()
         self._process.close_sockets()

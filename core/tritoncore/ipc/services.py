@@ -1,4 +1,4 @@
-"""Answers a child's requests for model control, metrics and GPU memory. For the loop only."""
+"""Answers a child's requests for model control, metrics and held tensors. For the loop only."""
 
 import asyncio
 import inspect
@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from tritoncore.backend import Metric, MetricFamily, Services, ServingError
+from tritoncore.backend import Metric, MetricFamily, Services, ServingError, on_host
 from tritoncore.ipc.codec import pack_error
 from tritoncore.ipc.link import Link
 from tritoncore.ipc.portable import wire
@@ -26,10 +26,11 @@ class ChildServices:
             "load_model": services.load_model,
             "unload_model": services.unload_model,
             "is_model_ready": services.is_model_ready,
-            "allocate_tensor": link.device_tensors.allocate,
-            "export_tensor": link.device_tensors.export,
+            "allocate_tensor": link.held_tensors.allocate,
+            "export_tensor": link.held_tensors.export,
             "tensor_to_host": self._tensor_to_host,
-            "drop_tensor": link.device_tensors.take,
+            "receive_strings": self._receive_strings,
+            "drop_tensor": link.held_tensors.take,
             "open_family": lambda *what: self._hold(self._families, services.metric_family(*what)),
             "open_metric": self._open_metric,
             "close_metric": self._close_metric,
@@ -68,7 +69,11 @@ class ChildServices:
         task.add_done_callback(on_done)
 
     async def _tensor_to_host(self, token: int) -> list[wire.Message]:
-        return self._link.pack({"": await self._link.device_tensors.to_host(token)})
+        return self._link.pack({"": await self._link.held_tensors.to_host(token)})
+
+    def _receive_strings(self, packed: list[wire.Message], shape: tuple[int, ...]) -> Any:
+        (joined,) = self._link.unpack(packed).values()
+        return self._link.held_tensors.receive_strings(on_host(joined), shape)
 
     def _hold(self, held: dict[int, Any], item: object) -> int:
         held[handle := next(self._handles)] = item

@@ -27,7 +27,7 @@ if __name__ in ("__main__", "__mp_main__"):
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _HERE]
     _import_package("tritoncore.ipc.portable", Path(os.environ["TRITONCORE_PORTABLE_IPC"]))
     # Left to a `from ... import`, each would have its top package imported, which may be absent.
-    for name in ("wire", "lifetime"):
+    for name in ("wire", "strings", "lifetime"):
         importlib.import_module(f"tritoncore.ipc.portable.{name}")
     for name in ("triton_python_backend_utils", "c_python_backend_utils", "tritoncore_worker"):
         _import_package(name, _HERE.parent / name)

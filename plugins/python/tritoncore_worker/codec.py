@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +19,7 @@ from triton_python_backend_utils import (
 )
 from triton_python_backend_utils._datatypes import BYTES, STORAGE, byte_strings
 from triton_python_backend_utils._errors import printable
+from tritoncore.ipc.portable import strings
 from tritoncore.ipc.portable.arena import Inbound, Outbound
 from tritoncore.ipc.portable.wire import (
     BYTES_ELEMENT_OVERHEAD,
@@ -40,7 +42,7 @@ def unpack_tensors(packed: list[Message], arena: Inbound) -> list[Tensor]:
         tensor._type = number
         if type(data) is bytes:
             tensor._data = np.ndarray(shape, STORAGE[number], bytearray(data))
-        elif number == BYTES:
+        elif type(data) is list:
             tensor._data = np.array(data, object).reshape(shape)
         elif type(data) is int:
             tensor._data = arena.get(data, shape, STORAGE[number])
@@ -51,14 +53,15 @@ def unpack_tensors(packed: list[Message], arena: Inbound) -> list[Tensor]:
 
 
 def fetch_lent(tensors: list[Tensor], arena: Inbound, stay_on_gpu: bool) -> None:
-    """Gets the values of those that are on a GPU. Until then the model must not see them."""
+    """Gets the values of those that the server holds. Until then the model must not see them."""
     for tensor in tensors:
         lent: object = tensor._data
         if isinstance(lent, Lent):
             array = lent.fetch() if stay_on_gpu else None
             if array is None:
                 packed = _host.current.ask("tensor_to_host", lent.token)
-                tensor._data = unpack_tensors(packed, arena)[0]._data
+                data: Any = unpack_tensors(packed, arena)[0]._data
+                tensor._data = strings.split(data, lent.shape) if tensor._type == BYTES else data
             else:
                 tensor._data = array
 
@@ -77,6 +80,8 @@ def pack_tensors(tensors: Iterable[Tensor], arena: Outbound, stay_on_gpu: bool) 
                 array = array.to_host()
             if tensor._type == BYTES:
                 data = byte_strings(array)
+                if array.size > strings.MOST_INLINE:
+                    data = _hand_over_strings(data, array.shape, arena)
             elif array.nbytes < INLINE_BYTES:
                 data = array.tobytes()
             else:
@@ -88,12 +93,18 @@ def pack_tensors(tensors: Iterable[Tensor], arena: Outbound, stay_on_gpu: bool) 
     return packed
 
 
+def _hand_over_strings(items: list[bytes], shape: tuple[int, ...], arena: Outbound) -> Message:
+    """Their token, and their length in all."""
+    joined = pack_tensors([Tensor("joined", strings.join(np.array(items, object)))], arena, False)
+    return _host.current.ask("receive_strings", joined, shape), sum(map(len, items))
+
+
 def discard(packed: list[Message], arena: Outbound) -> None:
     """Frees tensors that were packed and will not be sent."""
     arena.reclaim(data for *_, data in packed if type(data) is int)
     for *_, data in packed:
         if type(data) is tuple:
-            _host.current.tell("drop_tensor", *data)
+            _host.current.tell("drop_tensor", data[0])
 
 
 def weight(packed: list[Message]) -> int:
@@ -102,13 +113,12 @@ def weight(packed: list[Message]) -> int:
     for _, number, shape, data in packed:
         if type(data) is bytes:
             total += len(data)
-        elif number == BYTES:
+        elif type(data) is list:
             total += sum(map(len, data)) + BYTES_ELEMENT_OVERHEAD * len(data)
+        elif number == BYTES:
+            total += data[-1] + BYTES_ELEMENT_OVERHEAD * math.prod(shape)
         else:
-            size = STORAGE[number].itemsize
-            for extent in shape:
-                size *= extent
-            total += size
+            total += STORAGE[number].itemsize * math.prod(shape)
     return total
 
 

@@ -1,4 +1,4 @@
-"""Tensors on a GPU, on their way to or from the server. See the server's `device_tensors`.
+"""Tensors on a GPU, on their way to or from the server. See the server's `held_tensors`.
 
 Each crossing is one copy within the GPU. These functions wait for the server, so a handler of
 messages must not call them.
@@ -32,17 +32,17 @@ class Lent:
     def __init__(self, token: int, gpu: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.token = token
         self._gpu = gpu
-        self._shape = shape
+        self.shape = shape
         self._dtype = dtype
         self.tokens.add(token)
 
     def fetch(self) -> DeviceArray | None:
         """None if it has to come through the host."""
-        if _only_gpu not in (None, self._gpu) or 0 in self._shape:
+        if _only_gpu not in (None, self._gpu) or 0 in self.shape or self._dtype.hasobject:
             return None
         device_id = self._gpu if _only_gpu is None else 0
         try:
-            array = DeviceArray.empty(self._shape, self._dtype, device_id)
+            array = DeviceArray.empty(self.shape, self._dtype, device_id)
             array.read_ipc(*_host.current.ask("export_tensor", self.token))
         except TritonModelException as error:
             _warn_of_detour(error)

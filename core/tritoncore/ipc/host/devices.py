@@ -1,22 +1,21 @@
-"""Tensors on a GPU, on their way to or from the server. See the server's `device_tensors`.
+"""Tensors on a GPU, and many strings, on their way to or from the server's `held_tensors`.
 
-Each crossing is one copy within the GPU. It waits for the server, so the reading thread must not
-make one. This has run only on a stand-in driver.
+A crossing waits for the server, so the reading thread must not make one. On a GPU it is one copy
+within the card, which has run only on a stand-in driver.
 """
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tritoncore.devices.driver import CudaError
 from tritoncore.devices.tensor import CudaTensor
 from tritoncore.errors import ServingError
-from tritoncore.ipc.codec import unpack_error
-from tritoncore.ipc.portable import wire
+from tritoncore.ipc.codec import TensorCodec, unpack_error
+from tritoncore.ipc.portable import strings, wire
 from tritoncore.ipc.portable.channel import Channel
 from tritoncore.ipc.portable.wire import Message
-from tritoncore.tensors import DeviceTensor, DType, Tensor
+from tritoncore.tensors import Array, DeviceTensor, DType, Tensor
 
 logger = logging.getLogger("tritoncore.host")
 
@@ -53,16 +52,20 @@ class _Lent:
 
 
 class Devices:
-    def __init__(
-        self, channel: Channel, unpack: Callable[[list[Message]], dict[str, Tensor]]
-    ) -> None:
+    def __init__(self, channel: Channel) -> None:
         self.awaited: set[int] = set()
         """Empty unless some tensor is waiting to be fetched."""
+        self.codec = TensorCodec(channel.inbound, channel.outbound.put, self._name, self._expect)
         self._channel = channel
-        self._unpack = unpack
         self._has_warned = False
 
-    def expect(self, data: Message, shape: tuple[int, ...], dtype: DType) -> _Lent:
+    def _name(self, tensor: _Filled | Array) -> Message:
+        if isinstance(tensor, _Filled):
+            return (tensor.token,)
+        joined = self.codec.pack({"": strings.join(tensor)})
+        return (ask(self._channel, "receive_strings", joined, tensor.shape),)
+
+    def _expect(self, data: Message, shape: tuple[int, ...], dtype: DType) -> _Lent:
         token, device_id = data
         self.awaited.add(token)
         return _Lent(self, token, device_id, shape, dtype)
@@ -75,11 +78,13 @@ class Devices:
         for name, lent in tensors.items():
             if isinstance(lent, _Lent):
                 target = lent.device_id if device_id is None else device_id
-                copy = self._copy_in(lent, target) if stay_on_gpu and all(lent.shape) else None
+                stays = stay_on_gpu and all(lent.shape) and not lent.dtype.hasobject
+                copy = self._copy_in(lent, target) if stays else None
                 tensors[name] = copy or self._through_host(lent)
 
     def _through_host(self, lent: _Lent) -> Tensor:
-        return self._unpack(ask(self._channel, "tensor_to_host", lent.token))[""]
+        array: Any = self.codec.unpack(ask(self._channel, "tensor_to_host", lent.token))[""]
+        return strings.split(array, lent.shape) if lent.dtype.hasobject else array
 
     def _copy_in(self, lent: _Lent, device_id: int) -> CudaTensor | None:
         try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tritoncore.backend import Request
 from tritoncore.errors import ServingError, as_serving_error
-from tritoncore.ipc.codec import TYPE_NUMBERS, TensorCodec, pack_error, pack_parameters
+from tritoncore.ipc.codec import TYPE_NUMBERS, pack_error, pack_parameters
 from tritoncore.ipc.host.devices import Devices
 from tritoncore.ipc.portable import wire
 from tritoncore.ipc.portable.channel import Channel
@@ -28,10 +28,8 @@ class Requests:
         self.channel = channel
         self.loop = loop
         self.open: dict[int, HostedRequest] = {}
-        self.devices = devices = Devices(channel, lambda packed: self.codec.unpack(packed))
-        self.codec: TensorCodec = TensorCodec(
-            channel.inbound, channel.outbound.put, lambda filled: (filled.token,), devices.expect
-        )
+        self.devices = Devices(channel)
+        self.codec = self.devices.codec
         channel.handlers[wire.CANCEL] = self._cancel
         channel.handlers[wire.CREDIT] = self._credit
 

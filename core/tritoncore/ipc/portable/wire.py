@@ -4,7 +4,8 @@ A frame is a length and a marshalled list of messages. A message is a tuple that
 kind, and holds only exact built-in types. Some parts recur:
 
     tensor   (name, datatype number, shape, data)
-    data     bytes, a list of bytes, an arena's address, or a tuple that names memory on a GPU
+    data     bytes, a list of bytes, an arena's address, or a tuple that starts with the token
+             of a tensor that the server holds: one on a GPU, or one of many strings
     error    (message, code number)
     result   (tensors, parameters or None, error or None)
 
@@ -58,13 +59,13 @@ BYTES_ELEMENT_OVERHEAD = 48
 """A `bytes` object's header and the pointer to it."""
 
 _MARSHAL_VERSION = 4  # The newest that every supported Python reads.
-_HEADER = struct.Struct("<Q")
+HEADER = struct.Struct("<Q")
 _READ_BYTES = 256 << 10
 
 
 def frame(messages: list[Message]) -> bytes:
     payload = marshal.dumps(messages, _MARSHAL_VERSION)
-    return _HEADER.pack(len(payload)) + payload
+    return HEADER.pack(len(payload)) + payload
 
 
 class FrameReader:
@@ -95,8 +96,8 @@ class FrameReader:
 def _parse(data: memoryview, end: int) -> tuple[list[Message], int]:
     messages: list[Message] = []
     position = 0
-    while (start := position + _HEADER.size) <= end:
-        stop = start + _HEADER.unpack_from(data, position)[0]
+    while (start := position + HEADER.size) <= end:
+        stop = start + HEADER.unpack_from(data, position)[0]
         if stop > end:
             break
         messages += marshal.loads(data[start:stop])
