@@ -16,7 +16,7 @@ from tritoncore.backend.fitting import instance_lifetime
 from tritoncore.config.schema import ModelInstanceGroup
 from tritoncore.errors import ServingError, as_serving_error
 from tritoncore.ipc.host.model import ModelInHost
-from tritoncore.ipc.host.requests import HostedRequest, Requests
+from tritoncore.ipc.host.requests import HostedRequest, Requests, is_plain
 from tritoncore.ipc.portable import wire
 from tritoncore.ipc.portable.channel import Channel
 
@@ -53,9 +53,10 @@ class _Batch(Batch):
     def scatter(self, outputs: Mapping[str, Tensor]) -> None:
         """These answers are the last of the execution, so they travel with the news of its end."""
         self.compute_end_ns = monotonic_ns()
+        are_plain = all(map(is_plain, outputs.values()))
         request: Any
         for request, part in zip(self, self._layout.split(self, outputs), strict=True):
-            request.respond_with_batch(part)
+            request.respond_with_batch(part, are_plain)
 
 
 class InstanceInHost:

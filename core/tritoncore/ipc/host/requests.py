@@ -65,7 +65,7 @@ class Requests:
     def pack(self, tensors: dict[str, Any], stay_on_gpu: bool) -> list[Message]:
         """Copies the values. It checks them all first, so that a refusal leaves nothing lent."""
         for name, value in tensors.items():
-            if type(value) is not np.ndarray or not _is_servable(value):
+            if not is_plain(value):
                 tensors[name] = _as_tensor(name, value)
         for name, value in tensors.items():
             if type(value) is not np.ndarray:
@@ -81,10 +81,12 @@ class Requests:
             request.credits.repay(count)
 
 
-def _is_servable(array: Any) -> bool:
-    dtype = array.dtype
-    return dtype in TYPE_NUMBERS and not (
-        dtype.hasobject and any(type(item) is not bytes for item in array.flat)
+def is_plain(value: Any) -> bool:
+    """Whether it can be sent as it is."""
+    return (
+        type(value) is np.ndarray
+        and value.dtype in TYPE_NUMBERS
+        and not (value.dtype.hasobject and any(type(item) is not bytes for item in value.flat))
     )
 
 
@@ -204,11 +206,18 @@ class HostedRequest(Request):
         if self._take():
             self._post(self._pack(outputs or {}, parameters), final=True)
 
-    def respond_with_batch(self, outputs: dict[str, Tensor]) -> None:
+    def respond_with_batch(self, outputs: dict[str, Tensor], are_plain: bool) -> None:
+        """Given just the outputs that it wants. They were checked once, for the whole batch."""
         if self.credits:
             self.respond(outputs)
         elif self._take():
-            self._result = self._pack(outputs, None)
+            try:
+                if are_plain:
+                    self._result = self._requests.codec.pack(outputs), None, None
+                else:
+                    self._result = self._pack(outputs, None)
+            except Exception as error:
+                self._result = [], None, pack_error(as_serving_error(error))
 
     def fail(self, error: ServingError, *, final: bool = True) -> None:
         final = final or not self.credits
