@@ -1,4 +1,4 @@
-"""Whether the server and its Python workers keep their memory flat under long work.
+"""Whether the server and its child processes keep their memory flat under long work.
 
 Each case runs a tenth of its length to warm up, and is then watched for the whole length.
 """
@@ -35,6 +35,7 @@ def main() -> None:
         add_python_model(repository, "large", "identity", tensors("-1"))
         add_python_model(repository, "discard", "discard", tensors("1"))
         add_onnx_model(repository, "reloaded", width=1000)
+        add_onnx_model(repository, "resident")  # It keeps the host from ending at each unload.
         sizes = parameter("responses", options.responses * 11 // 10), parameter("floats", 16)
         add_python_model(repository, "stream", "stream", DECOUPLED, tensors(), *sizes)
 
