@@ -8,9 +8,10 @@ import pytest
 
 import triton_python_backend_utils as pb
 from tests.python_backend import kit
-from tests.python_backend.lab import Lab, model_files, numbers, refused
-from tests.support.repository import parameter
+from tests.python_backend.lab import SIGNATURE, Lab, model_files, numbers, refused
+from tests.support.repository import parameter, write_model
 from tests.support.waiting import wait_until
+from tritoncore import Server
 
 
 def test_the_process_that_completes_the_config_becomes_the_instance(lab):
@@ -147,6 +148,18 @@ def test_idle_pool_threads_sleep_unless_the_user_says_otherwise(lab, monkeypatch
     assert waiting() == ("PASSIVE", "4")
     monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
     assert waiting() == ("ACTIVE", None)
+
+
+@pytest.mark.parametrize(("names", "sleeps"), [("a", False), ("ab", True)])
+def test_a_servers_only_model_keeps_its_spinning_threads(tmp_path, monkeypatch, names, sleeps):
+    def execute(self, requests):
+        return [kit.reply("OMP_WAIT_POLICY" in os.environ)]
+
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    for name in names:
+        write_model(tmp_path, name, 'backend: "python"', *SIGNATURE, files=model_files(execute))
+    with Server(tmp_path) as server:
+        assert server.infer("a", numbers(0)).outputs["Y"].tolist() == [sleeps]
 
 
 def test_the_backends_folder_and_the_working_directory_are_last_on_the_path(tmp_path, monkeypatch):

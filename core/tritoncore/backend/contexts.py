@@ -36,6 +36,8 @@ class BackendContext:
     """The logical CPUs that the whole server may keep busy."""
     services: Services
     logger: logging.Logger
+    has_one_model: bool = False
+    """The server can never have a second model, so idle threads that spin hold up no other."""
     state: Any = None
     """The `state` of the `Backend` that was yielded."""
 

@@ -11,7 +11,7 @@ from tritoncore.ipc.child import Child, during_load, on_loop
 from tritoncore.ipc.executions import Execution
 from tritoncore.ipc.input_memory import InputMemory
 from tritoncore.ipc.instance import ChildInstance, restart_attempts
-from tritoncore.ipc.process import Launch
+from tritoncore.ipc.process import Launch, pool_variables
 
 __all__ = [
     "Child",
@@ -21,5 +21,6 @@ __all__ = [
     "Launch",
     "during_load",
     "on_loop",
+    "pool_variables",
     "restart_attempts",
 ]

@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 
+from tritoncore.backend import BackendContext
 from tritoncore.errors import ServingError
 from tritoncore.ipc.portable import arena
 
@@ -40,6 +41,11 @@ class Launch:
     """It gets `settings` as one more argument, which `portable.lifetime.connect` reads."""
     variables: dict[str, str]
     settings: dict[str, Any]
+
+
+def pool_variables(backend: BackendContext) -> dict[str, str]:
+    """Defaults for a child's environment. Spinning is quicker for a model that is alone."""
+    return {} if backend.has_one_model or "OMP_WAIT_POLICY" in os.environ else dict(_SLEEPING_POOLS)
 
 
 class ChildProcess:
@@ -71,11 +77,10 @@ class ChildProcess:
             descriptors = [self._far_reader.fileno(), far_writer.fileno()]
             descriptors += input_memory, self.inbound, lifeline
             settings = json.dumps({**launch.settings, "descriptors": descriptors})
-            defaults = {} if "OMP_WAIT_POLICY" in launch.variables else _SLEEPING_POOLS
             try:
                 self._process = subprocess.Popen(
                     [*launch.command, settings],
-                    env=defaults | launch.variables,
+                    env=launch.variables,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,

@@ -87,6 +87,7 @@ class Backends:
         *,
         use_hosts: bool = True,
     ) -> None:
+        self.has_one_model = False
         self._use_hosts = use_hosts
         self._services = services
         self._settings = settings
@@ -157,6 +158,7 @@ class Backends:
             config={key: value for key, value in given.items() if key != PROCESS_KEY},
             directory=Path(self._settings.backend_directory).absolute(),
             cpu_budget=self._cpu_budget,
+            has_one_model=self.has_one_model,
             services=self._services,
             logger=logging.getLogger("tritoncore.backend." + name),
         )

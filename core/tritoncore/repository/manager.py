@@ -206,6 +206,9 @@ class Repository:
         for name in names:
             check_model_name(name)
         entries = [self._catalog.entry(*key) for key in sorted(keys)]
+        self._backends.has_one_model = (
+            len(entries) == 1 and self._settings.model_control_mode == "none"
+        )
         for entry in entries:
             entry.required = True
         return [self._first_load(entry, self._request(entry, Load())) for entry in entries]

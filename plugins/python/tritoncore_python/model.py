@@ -17,7 +17,15 @@ from tritoncore.backend import (
     config_to_dict,
     parse_config_json,
 )
-from tritoncore.ipc import Child, InputMemory, Launch, during_load, on_loop, portable
+from tritoncore.ipc import (
+    Child,
+    InputMemory,
+    Launch,
+    during_load,
+    on_loop,
+    pool_variables,
+    portable,
+)
 from tritoncore_python.environments import Environments
 from tritoncore_python.options import BackendOptions, ModelOptions
 
@@ -58,7 +66,7 @@ class PythonModel:
     def launch(self, model_file: Path, threads: int) -> Launch:
         backend = self.context.backend
         file, root = self._code(model_file)
-        variables = self._environment.variables()
+        variables = pool_variables(backend) | self._environment.variables()
         variables.setdefault("PYTHONIOENCODING", "utf-8:backslashreplace")
         variables["TRITONCORE_PORTABLE_IPC"] = str(Path(portable.__file__).parent)
         # The other libraries fall back on OpenMP's variable, so a user who set it has set them all.

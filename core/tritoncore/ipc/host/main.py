@@ -102,6 +102,7 @@ class _Host:
             config=config,
             directory=Path(settings["directory"]),
             cpu_budget=settings["cpu_budget"],
+            has_one_model=settings["has_one_model"],
             services=self._services,
             logger=logging.getLogger("tritoncore.backend." + settings["backend"]),
         )

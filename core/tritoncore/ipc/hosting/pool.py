@@ -12,7 +12,7 @@ from tritoncore.backend import Backend, BackendContext
 from tritoncore.ipc.hosting.host import Host, Tenant
 from tritoncore.ipc.input_memory import InputMemory
 from tritoncore.ipc.instance import restart_attempts
-from tritoncore.ipc.process import Launch
+from tritoncore.ipc.process import Launch, pool_variables
 from tritoncore.settings import Settings
 
 # The server's own path comes first, since a program that embeds it may have changed that.
@@ -83,11 +83,13 @@ class HostPool:
             "source": self._source,
             "directory": str(backend.directory),
             "cpu_budget": backend.cpu_budget,
+            "has_one_model": backend.has_one_model,
             "window": (window.count, window.nbytes),
             "path": list(map(str, sys.path)),
         }
         command = [sys.executable, "-P", "-u", "-c", _PROGRAM]
-        return Host(backend, Launch(command, dict(os.environ), settings), self.memory)
+        variables = pool_variables(backend) | dict(os.environ)
+        return Host(backend, Launch(command, variables, settings), self.memory)
 
     def _drop_spare(self) -> None:
         if self._spare:
