@@ -25,7 +25,9 @@ def test_onnx_runtime_fails_to_load_rather_than_leave_its_gpu(tmp_path):
 
 
 def test_importing_the_api_loads_no_nvidia_library():
-    script = (
-        "import sys, tritoncore.backend.cuda; print({'cuda.bindings', 'pynvml'} & {*sys.modules})"
+    # Older cuda-bindings import their own package as Python starts.
+    script = "import sys; old = {*sys.modules}; import tritoncore.backend.cuda; "
+    script += (
+        "print({name.split('.')[0] for name in sys.modules.keys() - old} & {'cuda', 'pynvml'})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

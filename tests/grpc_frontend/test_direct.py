@@ -64,7 +64,7 @@ def test_messages_of_every_size_come_back(toy):
 def test_large_message_is_read_only_and_ends_aligned(toy):
     peer = toy.connect()
     peer.start("/wait", NOISE[:600_003])
-    peer.sync()
+    wait_until(lambda: toy.waiting)
     tensor = np.frombuffer(toy.waiting[0][1], np.float64, offset=3)
     assert (tensor.flags.aligned, tensor.flags.writeable) == (True, False)
 

@@ -102,14 +102,14 @@ def test_writing_over_the_weights_changes_nothing_until_a_load(server, nested):
     name = f"table{int(nested)}"
     lookup = "<float[1] t = {0}> { NAME = Gather(t, x) }"
     branch = f"b () => (float[1] z) {lookup.replace('NAME', 'z')}"
-    body = f"<bool yes = {{1}}> {{ y = If(yes) <then_branch = {branch}, else_branch = {branch}> }}"
+    body = f"{{ yes = Equal(x, x) y = If(yes) <then_branch = {branch}, else_branch = {branch}> }}"
     text = f"g (int64[1] x) => (float[1] y) {body if nested else lookup.replace('NAME', 'y')}"
     folder = server.repository / name / "1"
     folder.mkdir(parents=True)
 
     def save(value):
         model = parse(text)
-        holders = [each.g for each in model.graph.node[0].attribute] if nested else [model.graph]
+        holders = [each.g for each in model.graph.node[1].attribute] if nested else [model.graph]
         for holder in holders:
             table = onnx.numpy_helper.from_array(np.full(100_000, value, np.float32), "t")
             holder.initializer[0].CopyFrom(table)

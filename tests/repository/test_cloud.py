@@ -238,6 +238,23 @@ def test_s3_paths_and_the_credential_file(stub, monkeypatch, tmp_path, path, pre
     assert "X-Amz-Security-Token" not in stub.seen[0]
 
 
+def test_gcs_takes_a_federated_identity(stub, monkeypatch, tmp_path):
+    pytest.importorskip("google.cloud.storage")
+    account = {
+        "type": "external_account",
+        "audience": "dummy",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": f"http://{stub.address}/token",
+        "credential_source": {"file": str(tmp_path / "token")},
+    }
+    (tmp_path / "account.json").write_text(json.dumps(account))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "dummy")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    vendor, prefix = buckets.connect("gs://bucket/models")
+    assert (vendor._bucket.client._credentials.info["audience"], prefix) == ("dummy", "models/")
+
+
 @contextmanager
 def emulator(port, program, *arguments, **options):
     if not shutil.which(program):

@@ -36,7 +36,7 @@ def labelled(models, content, dims=(4,)):
     [
         *(TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
         *((TEXT.replace("\n", end) + end).encode() for end in ("\n", "\r\n", "\r")),
-        (TEXT + "\r\n\r\n\x1a").encode("utf-16"),
+        (TEXT + "\r\n \r\n\x1a").encode("utf-16"),
     ],
 )
 def test_labels_as_editors_save_them(said, models, content):

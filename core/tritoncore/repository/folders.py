@@ -106,7 +106,9 @@ def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:
         if output.label_filename:
             what = f"the label_filename of output '{output.name}'"
             text = decode_text(read_file(folder, output.label_filename, what), "replace")
-            labels[output.name] = text.rstrip("\n").split("\n")
+            lines = labels[output.name] = text.split("\n")
+            while lines and not lines[-1].strip():
+                lines.pop()
     return labels
 
 
