@@ -93,7 +93,7 @@ def serve(
     environment: dict[str, str] | None = None,
 ) -> Iterator[Server]:
     """Yields the server once it is ready. Triton takes the same flags."""
-    ports = _free_ports("http", "grpc", "metrics")
+    ports = free_ports("http", "grpc", "metrics")
     arguments = [*command, f"--model-repository={repository}", *flags]
     for name, port in ports.items():
         arguments += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
@@ -121,10 +121,10 @@ def serve(
             print(log.read()[-4000:].decode(errors="replace"), file=sys.stderr)
             raise
         finally:
-            _stop(process, server)
+            stop(process, server)
 
 
-def _stop(process: subprocess.Popen[bytes], server: Server) -> None:
+def stop(process: subprocess.Popen[bytes], server: Server) -> None:
     workers = server.workers() if process.poll() is None else []
     process.terminate()
     try:
@@ -136,7 +136,7 @@ def _stop(process: subprocess.Popen[bytes], server: Server) -> None:
         process.wait()
 
 
-def _free_ports(*names: str) -> dict[str, int]:
+def free_ports(*names: str) -> dict[str, int]:
     with ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
         return {name: probe.getsockname()[1] for name, probe in zip(names, probes, strict=True)}

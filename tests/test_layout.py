@@ -8,6 +8,7 @@ PACKAGES = (
     "tritoncore_onnx",
     "tritoncore_python",
     "tritoncore_tensorrt",
+    "tritoncore_transformers",
 )
 
 

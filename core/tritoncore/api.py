@@ -4,7 +4,15 @@ Unless a member says otherwise, use it on the server's loop only. Failures raise
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -15,8 +23,10 @@ from tritoncore.settings import Settings
 from tritoncore.shared_memory.registry import Kind as RegionKind
 from tritoncore.shared_memory.registry import SharedMemory, Span
 from tritoncore.sources import Fingerprint, ModelStore
+from tritoncore.tensors import CONFIG_DTYPES, Tensor
 
 __all__ = [
+    "CONFIG_DTYPES",
     "AsgiApp",
     "Call",
     "Code",
@@ -32,6 +42,7 @@ __all__ = [
     "ServingError",
     "SharedMemory",
     "Span",
+    "Tensor",
     "Window",
     "config_to_dict",
 ]
@@ -53,6 +64,8 @@ class Route:
     methods: Collection[str] = ("GET",)
     api: str = "inference"
     """The name by which `--http-restricted-api` guards it: one of the server's, or a new one."""
+    describe_error: Callable[[int, str], tuple[int, object]] | None = None
+    """Given a refusal's status and message, returns the status and JSON document to send."""
 
 
 class ModelView(Protocol):
@@ -128,6 +141,9 @@ class ServerApi(Protocol):
 
     def model(self, name: str, version: str = "") -> ModelView:
         """The given version, or the highest that is loaded."""
+
+    def models(self) -> Iterable[ModelView]:
+        """Every loaded version of every model."""
 
     async def require_model(self, name: str, version: str = "") -> ModelView:
         """Like `model`, but under `--load-on-demand` it loads one that is not there."""

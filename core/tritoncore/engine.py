@@ -46,6 +46,7 @@ class Engine:
         self.runtime.models = self.repository
         self.control = EngineControl(settings, self.repository, self.metrics, self.tracer)
         self.shared_memory = SharedMemory(settings.allow_client_shm)
+        self.models = self.repository.models
         self.is_model_ready = self.repository.is_ready
         self.load_model, self.unload_model = self.control.load_model, self.control.unload_model
         self.metric_family = self.metrics.family

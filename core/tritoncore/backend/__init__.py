@@ -14,6 +14,7 @@ from tritoncore.backend.services import Metric, MetricFamily, Services
 from tritoncore.config import TensorSpec, complete_config, config_to_dict, parse_config_json
 from tritoncore.config.options import Option, read_options
 from tritoncore.config.schema import ModelConfig
+from tritoncore.devices.cgroups import memory_limit
 from tritoncore.errors import Code, ServingError
 from tritoncore.messages import Call, InferRequest, InferResponse, Parameters, Window
 from tritoncore.tensors import CONFIG_DTYPES, DTYPES, Array, DeviceTensor, Tensor, on_host
@@ -51,6 +52,7 @@ __all__ = [
     "complete_config",
     "config_to_dict",
     "hookimpl",
+    "memory_limit",
     "on_host",
     "parse_config_json",
     "read_options",

@@ -14,7 +14,7 @@ from tritoncore.settings import Settings
 _FLAGS = {
     "model repository": {
         "--model-repository PATH": "A folder of models, or an address: s3://, gs://, as:// or a "
-        "plugin's. Required.",
+        "plugin's.",
         "--model-control-mode": "Load every model once, follow changes to the repository, or load "
         "on request.",
         "--load-model NAME": "In explicit mode, load this at start-up; * is all.",

@@ -23,6 +23,7 @@ def log_settings(options: argparse.Namespace) -> LogSettings:
 
 def core_settings(options: argparse.Namespace) -> Settings:
     values: dict[str, Any] = vars(options) | {
+        "model_repository": [*options.model_repository, *options.sources],
         "disable_auto_complete_config": (
             options.disable_auto_complete_config or options.strict_model_config
         ),
@@ -57,7 +58,7 @@ def idle_flag_warnings(settings: Settings) -> Iterator[str]:
 
 def _check(settings: Settings) -> None:
     if not settings.model_repository:
-        raise invalid("--model-repository is required: give the folder that holds your models")
+        raise invalid("a SOURCE or --model-repository is required: give your models' folder")
     check_control_settings(settings)
     if "*" in settings.load_model and len(settings.load_model) > 1:
         raise invalid("--load-model=* loads every model, so it must be the only --load-model")

@@ -12,7 +12,9 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog, description=description, **options)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        options, unknown = self.parse_known_args(args, namespace)
+        # Flags may stand between positional arguments, unless those name a command.
+        parse = self.parse_known_args if self._subparsers else self.parse_known_intermixed_args
+        options, unknown = parse(args, namespace)
         if unknown:
             # Without its value, which may be a key.
             word = unknown[0].partition("=")[0]

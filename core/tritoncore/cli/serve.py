@@ -51,7 +51,13 @@ def _frontends() -> dict[str, Frontend]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --model-repository PATH [FLAG ...]"
+    parser.usage = "%(prog)s SOURCE ... [FLAG ...]"
+    parser.add_argument(
+        "sources",
+        nargs="*",
+        metavar="SOURCE",
+        help="What to serve: all that --model-repository takes, such as a folder or hf:OWNER/NAME.",
+    )
     add_core_flags(parser)
     for frontend in _frontends().values():
         frontend.add_arguments(parser)

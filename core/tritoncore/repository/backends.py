@@ -27,7 +27,12 @@ from tritoncore.settings import Settings
 
 logger = logging.getLogger("tritoncore.repository")
 
-_OUR_PLUGINS = {"onnxruntime": "onnx", "python": "python", "tensorrt": "tensorrt"}
+_OUR_PLUGINS = {
+    "onnxruntime": "onnx",
+    "python": "python",
+    "tensorrt": "tensorrt",
+    "transformers": "transformers",
+}
 _OTHER_FRAMEWORKS = {"pytorch", "tensorflow", "openvino", "vllm", "tensorrtllm", "fil", "dali"}
 _STRATEGY_FILE = "batchstrategy.py"
 

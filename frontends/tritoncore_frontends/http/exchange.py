@@ -44,8 +44,12 @@ def status_of(error: ServingError) -> int:
 
 
 def error_body(error: ServingError) -> bytes:
+    return _as_json({"error": error.message})
+
+
+def _as_json(document: object) -> bytes:
     # Unlike msgspec, this takes any text, even the lone surrogates of an undecodable file name.
-    return json.dumps({"error": error.message}, separators=(",", ":")).encode()
+    return json.dumps(document, separators=(",", ":")).encode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +63,7 @@ class Endpoint:
     """Finds room for a body of this size, before it is read."""
     on_unread: Callable[["Exchange"], None] | None = None
     """Is told of an admitted request that was refused before it reached the handler."""
+    describe_error: Callable[[int, str], tuple[int, object]] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,8 +127,9 @@ class Exchange(ABC):
             if self.refusal is None:
                 self.target.endpoint.handler(self)
                 return
-            if hasattr(self, "target") and (on_unread := self.target.endpoint.on_unread):
-                on_unread(self)
+            is_admitted = self.refusal.code is not Code.PERMISSION_DENIED
+            if is_admitted and hasattr(self, "target") and self.target.endpoint.on_unread:
+                self.target.endpoint.on_unread(self)
             self.refuse(self.refusal)
         except Exception as error:
             self.refuse(error)
@@ -160,7 +166,11 @@ class Exchange(ABC):
             self.abort()
             return
         headers = error.headers if isinstance(error, HttpError) else b""
-        self.respond(status_of(error), JSON_TYPE + headers, (error_body(error),))
+        status, body = status_of(error), error_body(error)
+        if hasattr(self, "target") and (describe := self.target.endpoint.describe_error):
+            status, document = describe(status, error.message)
+            body = _as_json(document)
+        self.respond(status, JSON_TYPE + headers, (body,))
 
     def disconnect(self) -> None:
         """The client has left."""

@@ -36,12 +36,12 @@ class Router:
             raise HttpError(
                 f"Method Not Allowed: use {allowed.decode()}", 405, b"Allow: %b\r\n" % allowed
             )
+        exchange.target = target
         if target.is_guarded:
             api, headers = target.endpoint.api, exchange.headers
             self._access.check(api, {n.decode("latin-1"): v.strip() for n, v in headers.items()})
             if api != "inference" and exchange.method not in SAFE_METHODS:
                 self._check_origin(headers)
-        exchange.target = target
 
     def _resolve(self, raw_path: bytes) -> dict[bytes, Target]:
         try:

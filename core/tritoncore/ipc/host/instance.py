@@ -14,6 +14,7 @@ from typing import Any
 from tritoncore.backend import Batch, InstanceContext, Tensor
 from tritoncore.backend.fitting import instance_lifetime
 from tritoncore.config.schema import ModelInstanceGroup
+from tritoncore.devices.heap import release_free_memory
 from tritoncore.errors import ServingError, as_serving_error
 from tritoncore.ipc.host.model import ModelInHost
 from tritoncore.ipc.host.requests import HostedRequest, Requests, is_plain
@@ -104,6 +105,7 @@ class InstanceInHost:
             self._stack.callback(lambda: self._on_loop(lifetime.__aexit__(None, None, None)))
         else:
             instance = self._stack.enter_context(lifetime)
+        release_free_memory()  # Loading leaves behind as much as the weights take.
         self._execute = instance.execute
         self._is_async = inspect.iscoroutinefunction(instance.execute)
         return int(getattr(instance, "max_concurrency", 1)) if self._is_async else 1

@@ -20,8 +20,9 @@ def open_store(location: str) -> ModelStore:
     if not scheme or (not scheme[2] and Path(location).is_dir()):
         return LocalStore(location)
     if (source := _SOURCES.load(scheme[1])) is None:
+        fix = "; for hf:, run `pip install ./plugins/transformers`" * (scheme[1] == "hf")
         raise invalid(
             f"the model repository '{location}' must be a folder, or start with the scheme of an "
-            f"installed model source: {', '.join(_SOURCES.names())}"
+            f"installed model source: {', '.join(_SOURCES.names())}{fix}"
         )
     return cast("Callable[[str], ModelStore]", source)(location)

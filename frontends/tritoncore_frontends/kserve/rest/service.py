@@ -67,7 +67,8 @@ def _plugins_endpoints(server: ServerApi) -> Iterator[Endpoint]:
         try:
             for route in make_routes(server):
                 methods = [method.upper() for method in route.methods]
-                yield Endpoint(route.api, methods, route.path, partial(run_app, route.app))
+                handler, describe = partial(run_app, route.app), route.describe_error
+                yield Endpoint(route.api, methods, route.path, handler, describe_error=describe)
         except Exception as error:
             raise ServingError(
                 f"{_ROUTES.describe(name)} failed: {type(error).__name__}: {error}"

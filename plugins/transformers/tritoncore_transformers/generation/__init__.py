@@ -1,0 +1,1 @@
+"""Text generation. `instance` serves requests from an `Engine`, which `continuous` implements."""
