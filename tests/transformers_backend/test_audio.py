@@ -57,9 +57,7 @@ def test_audio_longer_than_a_window(transcribe, library):
 def test_the_other_forms(transcribe):
     options = {"language": "en", "prompt": "A speech server."}
     assert "This is a test" in transcribe(response_format="text", **options)
-    assert re.match(
-        r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\n\w", transcribe(response_format="srt")
-    )
+    assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\n\w", transcribe(response_format="srt"))
     *_, done = transcribe(stream=True, temperature=0.1)
     assert (done.type, "This is a test" in done.text) == ("transcript.text.done", True)
     words = transcribe(response_format="verbose_json", timestamp_granularities=["word"]).words

@@ -5,16 +5,18 @@ that `start` runs at once, so one that meets nothing large never needs a task.
 """
 
 import asyncio
-import io
+import os
 import pickle
 import signal
 import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, TypeVarTuple
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar, TypeVarTuple
 
 import anyio
 import anyio.to_process
+import anyio.to_thread
 import numpy as np
 
 from tritoncore.errors import Code, ServingError
@@ -71,12 +73,15 @@ class Offload:
         self.conversions += 1
         try:
             async with self._lines[cost > _HUGE]:
-                job = await self.run(BLOCKING, _pack, (function, arguments))
-                answer = await anyio.to_process.run_sync(
-                    _in_child, job, cancellable=True, limiter=self._processes
-                )
-                result: Result = await self.run(BLOCKING, pickle.loads, answer)
-                return result
+                # anyio would copy its arguments on the loop, so they go by a file in memory.
+                with open(os.memfd_create("conversion"), "w+b") as file:
+                    await anyio.to_thread.run_sync(_store, (function, arguments), file)
+                    path = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+                    await anyio.to_process.run_sync(
+                        _in_child, path, cancellable=True, limiter=self._processes
+                    )
+                    result: Result = await anyio.to_thread.run_sync(_take, file)
+                    return result
         except anyio.BrokenWorkerProcess:
             raise ServingError(
                 "the process that converts large JSON ended, perhaps for lack of memory; "
@@ -90,12 +95,13 @@ class Offload:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _in_child(job: bytes) -> bytes:
+def _in_child(path: Path) -> None:
     # These are meant for the server, which lets requests finish. The child ends with its pipe.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    function, arguments = pickle.loads(job)
-    return _pack(function(*arguments))
+    with path.open("r+b") as file:
+        function, arguments = _take(file)
+        _store(function(*arguments), file)
 
 
 class _Pickler(pickle.Pickler):
@@ -108,9 +114,16 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _pack(item: object) -> bytes:
-    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(item)
-    return file.getvalue()
+def _store(item: object, file: BinaryIO) -> None:
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(item)
+    file.seek(0)
+
+
+def _take(file: BinaryIO) -> Any:
+    item = pickle.load(file)
+    file.seek(0)
+    file.truncate()
+    return item
 
 
 def start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:

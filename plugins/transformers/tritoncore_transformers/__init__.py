@@ -41,7 +41,8 @@ def tritoncore_model(model: ModelContext) -> Iterator[HubModel]:
 def tritoncore_instance(instance: InstanceContext) -> AbstractContextManager[Instance]:
     # A run is hundreds of short parallel steps. torch's threads wait for the next one awake, but
     # only for that long, so that they leave the cores to other models. It is read at import.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if not instance.model.backend.has_one_model:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from tritoncore_transformers.runtime import open_instance
 
     return open_instance(instance)
