@@ -74,7 +74,7 @@ class Offload:
         try:
             async with self._lines[cost > _HUGE]:
                 # anyio would copy its arguments on the loop, so they go by a file in memory.
-                with open(os.memfd_create("conversion"), "w+b") as file:
+                with os.fdopen(os.memfd_create("conversion"), "w+b") as file:
                     await anyio.to_thread.run_sync(_store, (function, arguments), file)
                     path = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
                     await anyio.to_process.run_sync(
