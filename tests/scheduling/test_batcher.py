@@ -9,7 +9,7 @@ from google.protobuf import text_format
 
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
-from tritoncore.policies.batcher import DynamicBatcher
+from tritoncore.policies.batcher import Batching, DynamicBatcher
 from tritoncore.policies.policy import NEVER
 from tritoncore.scheduling.model import guarded
 
@@ -22,19 +22,19 @@ class Item(SimpleNamespace):
 
 
 class Bench:
-    def __init__(self, batching="", max_rows=8, depth=2, rule=None):
+    def __init__(self, batching="", max_rows=8, depth=2, **how):
         text = f'name: "m" max_batch_size: {max_rows} dynamic_batching {{ {batching} }}'
         self.dropped = []
         self.now = 0
         config = text_format.Parse(text, ModelConfig())
         self.policy = DynamicBatcher(
-            config, lambda job, *_: self.dropped.append(job.n), depth, rule
+            config, lambda job, *_: self.dropped.append(job.n), Batching(depth=depth, **how)
         )
         self.items = []
 
-    def add(self, rows=1, key=None, priority=0, timeout_us=0, deadline_us=0):
+    def add(self, rows=1, key=None, priority=0, timeout_us=0, deadline_us=0, length=1):
         item = Item(n=len(self.items), rows=rows, batching_key=key, accepted_ns=self.now)
-        item.priority, item.timeout_us = priority, timeout_us
+        item.priority, item.timeout_us, item.length = priority, timeout_us, length
         item.deadline_ns, item.later_steps_ns = deadline_us and self.now + deadline_us * US, 0
         self.items.append(item)
         self.policy.add(item, self.now)

@@ -4,14 +4,18 @@ import random
 import time
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
-from tests.scheduling.rig import DECOUPLED, echo, instances, row, value_of
+from tests.scheduling.rig import DECOUPLED, echo, instances, value_of
 from tests.scheduling.test_streams import Counter
 from tests.support.repository import parameter
 from tests.support.waiting import wait_until
 from tritoncore import ServingError
 from tritoncore.backend import InferRequest, Window
+
+SHAPES = (1, 1), (1, 4500), (1, 5000), (11, 1)
+PADDED = parameter("tritoncore.pad", "IN=0"), parameter("tritoncore.cut_back", "OUT")
 
 
 def fails_on_nine(requests):
@@ -26,6 +30,7 @@ def test_every_request_ends_once_and_nothing_stays_held(rig, seed):
     limited = 'rate_limiter { resources { name: "r" count: 1 } }'
     configs = {
         "batched": ["dynamic_batching { preserve_ordering: true }"],
+        "split": ["dynamic_batching {}", parameter("tritoncore.split_requests", "true"), *PADDED],
         "fragile": ["dynamic_batching {}", parameter("tritoncore.retry_singly", "true")],
         "cached": ["response_cache { enable: true }"],
         "stateful": ["sequence_batching { max_sequence_idle_microseconds: 20000 }"],
@@ -62,7 +67,13 @@ def test_every_request_ends_once_and_nothing_stays_held(rig, seed):
 
         request = InferRequest(
             chance.choice([*configs, "plain", "streaming", "retrying", "nested"]),
-            {"IN": row(*[chance.randint(0, 9)] * chance.choice([1, 1, 5000]))},
+            {
+                "IN": np.full(
+                    chance.choice([(1, 1), (1, 4500), (1, 5000), (11, 1)]),
+                    chance.randint(0, 9),
+                    np.int32,
+                )
+            },
             timeout_us=chance.choice([0, 0, 200]),
             deadline_ns=chance.choice([0, time.monotonic_ns() + 10**6]),
             sequence_id=chance.randint(0, 4),

@@ -32,7 +32,8 @@ def simulate(bench, arrivals, run_us, later_us=0):
         elif kind == "leave" and number in pending and number not in bench.dropped:
             bench.policy.remove(bench.items[number], bench.now)
         elif kind == "finish":
-            bench.policy.note_run(run_us * US)
+            batch = [bench.items[n] for n in running]
+            bench.policy.note_run(batch, len(batch), run_us * US, False, bench.now)
             # The answer takes a few milliseconds to reach its caller.
             in_time += [n for n in running if at + later_us + 5000 < sum(arrivals[n][:2])]
             running = []

@@ -8,7 +8,14 @@ from tritoncore.backend.contexts import (
     InstanceHealth,
     ModelContext,
 )
-from tritoncore.backend.hooks import API_VERSION, Allocator, BatchRule, Instance, hookimpl
+from tritoncore.backend.hooks import (
+    API_VERSION,
+    Allocator,
+    BatchMeasure,
+    BatchRule,
+    Instance,
+    hookimpl,
+)
 from tritoncore.backend.request import Request
 from tritoncore.backend.services import Metric, MetricFamily, Services
 from tritoncore.config import TensorSpec, complete_config, config_to_dict, parse_config_json
@@ -28,6 +35,7 @@ __all__ = [
     "Backend",
     "BackendContext",
     "Batch",
+    "BatchMeasure",
     "BatchRule",
     "Call",
     "Code",

@@ -11,7 +11,7 @@ It may set `PROCESS` to where its models run unless a config says otherwise: "sh
 by default, "server". One that starts a process for each instance by itself sets "workers".
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
@@ -29,6 +29,8 @@ hookimpl = pluggy.HookimplMarker("tritoncore")
 
 BatchRule: TypeAlias = Callable[[Sequence[Request], Request], bool]
 """Given a batch that is not empty and the next request, says whether that request may join."""
+BatchMeasure: TypeAlias = Callable[[Request], tuple[Hashable, int]]
+"""Gives a key, which the requests of a batch must share, and the work in each of its rows."""
 Allocator: TypeAlias = Callable[[int], Array]
 """Given a size, returns a writable array of that many bytes. It is called on the loop."""
 
@@ -73,6 +75,14 @@ class BackendHooks(Protocol):
         """A further condition for the dynamic batcher. The rule must be quick and keep no state.
 
         A model's own `batchstrategy.py` may implement this hook too, and then comes first.
+        """
+
+    @hookspec(firstresult=True)
+    def tritoncore_batch_measure(self, model: ModelContext) -> BatchMeasure | None:
+        """For a model whose requests differ in ways that their shapes do not show, such as texts.
+
+        The measure is called on the loop, once for each request. A model's own `batchstrategy.py`
+        may implement this hook too, and then comes first. A backend in a host is not asked.
         """
 
     @hookspec(firstresult=True)

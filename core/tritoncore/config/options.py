@@ -4,8 +4,8 @@ The server's own are `ModelOptions`. A backend declares its own in a class of th
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 from tritoncore.config.problems import config_error
@@ -13,7 +13,7 @@ from tritoncore.config.schema import ModelConfig
 from tritoncore.settings import Settings
 
 PREFIX = "tritoncore."
-_SWITCHES = {"true": True, "1": True, "false": False, "0": False}
+_SWITCHES = {"true": True, "1": True, "false": False, "0": False, "on": True, "off": False}
 
 T = TypeVar("T")
 
@@ -55,8 +55,16 @@ def split_names(text: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(","))))
 
 
+def _split_pairs(text: str) -> dict[str, str]:
+    pairs = (each.partition("=") for each in split_names(text))
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
 PROCESSES = ("shared", "own", "server")
 _PROCESS = Option("shared, own or server", str.lower, PROCESSES.__contains__)
+_MILLISECONDS = Option("a number of milliseconds above 0", float, lambda value: 0 < value < 1e9)
+_PAD_VALUES = Option("INPUT=VALUE pairs, with commas between", _split_pairs, bool)
+_CUT_OUTPUTS = Option("OUTPUT or OUTPUT=INPUT, with commas between", _split_pairs)
 _TENSOR_NAMES = Option("tensor names, with commas between", split_names, bool)
 
 
@@ -70,6 +78,13 @@ class ModelOptions:
     """0 for none."""
     unload_before_reload: Annotated[bool, Option.switch()] = False
     retry_singly: Annotated[bool, Option.switch()] = False
+    tune: Annotated[bool, Option.switch()] = True
+    latency_target_ms: Annotated[float, _MILLISECONDS] = 0
+    """0 for none."""
+    pad: Annotated[Mapping[str, str], _PAD_VALUES] = field(default_factory=dict)
+    cut_back: Annotated[Mapping[str, str], _CUT_OUTPUTS] = field(default_factory=dict)
+    """The input whose length each output follows; empty for the first that is padded."""
+    split_requests: Annotated[bool, Option.switch()] = False
     any_rank: Annotated[tuple[str, ...], _TENSOR_NAMES] = ()
     process: Annotated[str, _PROCESS] = ""
     """Empty for the backend's default."""
@@ -86,6 +101,20 @@ class ModelOptions:
             staged_batches=settings.staged_batches,
             execute_timeout_secs=settings.execute_timeout_secs,
         )
+
+
+def is_tuned(config: ModelConfig, options: ModelOptions) -> bool:
+    """A lone preferred size of `max_batch_size` is the default that Triton fills in."""
+    batching = config.dynamic_batching
+    return (
+        options.tune
+        and config.HasField("dynamic_batching")
+        and config.max_batch_size > 1
+        and not batching.max_queue_delay_microseconds
+        and set(batching.preferred_batch_size) <= {config.max_batch_size}
+        # Its `execute` may return long before its work is done.
+        and not config.model_transaction_policy.decoupled
+    )
 
 
 def declared_options(options: type) -> dict[str, Option]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from tritoncore.config.options import split_names
 from tritoncore.config.schema import (
     TYPE_BOOL,
@@ -13,6 +15,7 @@ from tritoncore.config.schema import (
     ModelOutput,
     ModelSequenceBatching,
 )
+from tritoncore.tensors import CONFIG_DTYPES, Array
 
 ANY_RANK = "tritoncore.any_rank"
 Tensor = ModelInput | ModelOutput
@@ -28,6 +31,20 @@ def any_rank_names(config: ModelConfig) -> list[str]:
 def model_dims(tensor: Tensor) -> list[int]:
     """The dimensions that the model sees, less the batch axis."""
     return list(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
+
+
+def pad_value(tensor: Tensor, text: str) -> Array:
+    """Raises ValueError, KeyError or OverflowError if the text is no value of its type."""
+    dtype = CONFIG_DTYPES[tensor.data_type]
+    if dtype.hasobject:
+        return np.array(text.encode(), dtype)
+    if dtype.kind == "b":
+        return np.array({"0": False, "1": True, "false": False, "true": True}[text.lower()])
+    if dtype.kind not in "iu":
+        return np.array(float(text), dtype)
+    if not np.iinfo(dtype).min <= int(text) <= np.iinfo(dtype).max:
+        raise OverflowError
+    return np.array(int(text), dtype)
 
 
 def with_batch_axis(config: ModelConfig, dims: Iterable[int]) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any
 from tritoncore.config.defaults import is_ensemble
 from tritoncore.config.ensemble import check_ensemble
 from tritoncore.config.problems import Problem, Report, raise_errors
+from tritoncore.config.rules.batching import check_batching
 from tritoncore.config.rules.fields import check_fields
 from tritoncore.config.rules.model import check_model
 from tritoncore.config.rules.parameters import check_parameters
@@ -37,6 +38,8 @@ def validate_config(
     check_scheduling(config, report, complete=complete)
     check_warmup(config, report, complete=complete)
     check_parameters(config, report, backends, complete=complete)
+    if complete:
+        check_batching(config, report)
     check_fields(config, report)
     if is_ensemble(config):
         report.problems += check_ensemble(config, lambda name, version: None)

@@ -65,6 +65,12 @@ IDLE_WITH_PENDING = _family(
     "counter",
     "Seconds that an instance had no batch while its model had pending requests",
 )
+BATCH_LIMITS = "requests", "lengths", "max_batch_size", "cap", "settings"
+LIMITED = _family("tritoncore_batches_total", "counter", "Batches, by what kept them from growing")
+PADDED_WORK = _family("tritoncore_padded_work_total", "counter", "Rows times their own lengths")
+PADDING = _family("tritoncore_padding_total", "counter", "Rows times the lengths of their padding")
+CAP = _family("tritoncore_batch_cap", "gauge", "The learned limit on a batch; 0 for none")
+WAIT = _family("tritoncore_batch_wait_seconds", "gauge", "The learned wait for returning callers")
 REQUEST_SECONDS = _family(
     "tritoncore_request_duration_seconds",
     "histogram",

@@ -67,6 +67,10 @@ class ModelStats:
         self.open = 0
         """Accepted and not ended, whether pending or started."""
         self.staged = 0
+        self.batching: Counter[str] = Counter()
+        """The batches by what limited them, and the elements of "work" and of "padding"."""
+        self.tuning: Callable[[], dict[str, int]] | None = None
+        """Gives the newest copy's "cap" and "wait_ns", each 0 for none, if it is tuned."""
         self.idle_sources: list[IdleSource] = []
         """Each maps instance names to their idle time, and the part of it with work pending."""
         self.load_duration_secs: float | None = None

@@ -68,6 +68,15 @@ def _add_scheduling(page: Page, stats: ModelStats) -> None:
     page.add(families.PENDING, stats.labels, pending + stats.awaiting_load)
     page.add(families.UNFINISHED, stats.labels, max(accepted - pending, 0))
     page.add(families.STAGED, stats.labels, stats.staged)
+    for limit in families.BATCH_LIMITS:
+        if count := stats.batching[limit]:
+            page.add(families.LIMITED, f'{stats.labels},limit="{limit}"', count)
+    if work := stats.batching["work"]:
+        page.add(families.PADDED_WORK, stats.labels, work)
+        page.add(families.PADDING, stats.labels, stats.batching["padding"])
+    if tuning := stats.tuning:
+        page.add(families.CAP, stats.labels, tuning()["cap"])
+        page.add(families.WAIT, stats.labels, tuning()["wait_ns"] / 1e9)
     # During a reload both copies have an instance of each name; the newer one is shown.
     idle = {name: ns for source in stats.idle_sources.copy() for name, ns in source().items()}
     for name, (idle_ns, with_pending_ns) in idle.items():

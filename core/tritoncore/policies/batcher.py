@@ -7,15 +7,19 @@ Only a batch that waiting could not change is staged. When none is, a free insta
 from whatever has arrived by then.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Generic, TypeAlias
 
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import Code, ServingError
+from tritoncore.policies.lengths import nearest_in_length
 from tritoncore.policies.overload import Overload
 from tritoncore.policies.policy import NEVER, Drop, Policy, Rule, Runner, T
 from tritoncore.policies.queue import Line, RequestQueue
+from tritoncore.policies.tuner import Tuner
 
 Proposal: TypeAlias = tuple[list[T], bool, int]
 """The batch, which is empty if it is better to wait; whether it is complete, in that neither time
@@ -32,8 +36,8 @@ class BatchFormer(Generic[T]):
         delay_us: int = 0,
         rule: Rule[T] | None = None,
     ) -> None:
-        self._max_rows = max(max_rows, 1)
-        self._preferred = frozenset(preferred or [self._max_rows])
+        self.max_rows = max(max_rows, 1)
+        self._preferred = frozenset(preferred or [self.max_rows])
         self._delay_ns = 1000 * delay_us
         self._rule = rule
         self.largest_preferred = max(self._preferred)
@@ -41,7 +45,7 @@ class BatchFormer(Generic[T]):
     def propose(self, line: Iterable[T], now: int) -> Proposal[T]:
         batch: list[T] = []
         rows = preferred_count = preferred_rows = 0
-        max_rows, preferred, rule = self._max_rows, self._preferred, self._rule
+        max_rows, preferred, rule = self.max_rows, self._preferred, self._rule
         closed = True
         for ticket in line:
             size = ticket.rows or 1  # Or a batch could hold any number of empty requests.
@@ -78,39 +82,60 @@ def _within_one_shape(rule: Rule[T] | None) -> Rule[T]:
     )
 
 
+def _within_limit(batch: list[T], limit: int) -> list[T]:
+    cost = 0
+    for count, ticket in enumerate(batch):
+        cost += (ticket.rows or 1) * ticket.length
+        if count and cost > limit:
+            return batch[:count]
+    return batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching(Generic[T]):
+    """What the batcher needs to know beyond Triton's config."""
+
+    depth: int | None = None
+    """The most batches to stage; None for twice the instance count."""
+    rule: Rule[T] | None = None
+    by_shape: bool = True
+    """If not, there is a single line, and a request of another shape closes a batch."""
+    has_lengths: bool = False
+    is_padded: bool = False
+    tuner: Tuner | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+    """The batches by what kept them from being larger, and the totals "work" and "padding"."""
+
+
 class DynamicBatcher(Policy[T]):
     """Without `dynamic_batching` in the config, each batch is a single request."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        drop: Drop[T],
-        depth: int | None,
-        rule: Rule[T] | None = None,
-        by_shape: bool = True,
-    ) -> None:
-        """`depth` is the most batches to stage; None for twice the instance count.
-
-        Unless `by_shape`, there is a single line, and a request of another shape closes a batch.
-        """
+    def __init__(self, config: ModelConfig, drop: Drop[T], how: Batching[T]) -> None:
         if config.HasField("dynamic_batching"):
             batching = config.dynamic_batching
             self._former = BatchFormer(
                 config.max_batch_size,
                 batching.preferred_batch_size,
                 batching.max_queue_delay_microseconds,
-                rule if by_shape else _within_one_shape(rule),
+                how.rule if how.by_shape else _within_one_shape(how.rule),
             )
         else:
             self._former = BatchFormer(1)
-        self._queue = RequestQueue(config, drop, by_shape)
+        self._queue = RequestQueue(config, drop, how.by_shape)
         self._model = config.name
         self._drop = drop
         self._keeps_order = config.dynamic_batching.preserve_ordering
         self._overload = Overload()
         self._retries: dict[T, None] = {}
-        self._fixed_depth = depth
-        self._depth = depth or 0
+        self._how = how
+        # A padded batch is not the head of its line, and the next arrival may fit it better.
+        self._fixed_depth = 0 if how.is_padded else how.depth
+        self._depth = self._fixed_depth or 0
+        self._tuner = how.tuner
+        self._slots = 1
+        self._running = 0
+        self._is_capped = False
+        """Whether the tuner's limit bounded the batch that `peek` gave."""
 
     def __iter__(self) -> Iterator[T]:
         return chain(self._retries, self._queue)
@@ -129,8 +154,23 @@ class DynamicBatcher(Policy[T]):
                 self._overload.note_departure(ticket, now)
         self._queue.remove(ticket)
 
-    def note_run(self, duration: int) -> None:
+    def note_run(self, batch: list[T], rows: int, duration: int, failed: bool, now: int) -> None:
         self._overload.run_times.append(duration)
+        callers = self._running
+        self._running -= len(batch)
+        work = cost = rows
+        if self._how.has_lengths:
+            work = cost = sum([ticket.rows * ticket.length for ticket in batch])
+            if self._how.is_padded:
+                cost = rows * max([ticket.length for ticket in batch])
+                self._how.counts["work"] += work
+                self._how.counts["padding"] += cost - work
+        if (tuner := self._tuner) and work and not failed:
+            tuner.note_run(len(batch), cost, work, duration)
+            line = self._queue.turns.first
+            queued = line.length if line else 0
+            share = -(-(callers + queued) // self._slots)
+            tuner.returns.note_run(len(batch), queued, share, tuner.longest_wait_ns, now)
 
     def retry_singly(self, tickets: list[T]) -> None:
         self._retries.update(dict.fromkeys(tickets))
@@ -147,13 +187,10 @@ class DynamicBatcher(Policy[T]):
         if self._retries:
             return [next(iter(self._retries))]
         while line := self._queue.turns.first:
-            if line.staged:
-                batch = line.staged[0]
-            else:
-                batch, _, due = self._former.propose(line, now)
-                if not batch:
-                    self._queue.set_aside(line, due)
-                    continue
+            batch, due = self._propose(line, now)
+            if not batch:
+                self._queue.set_aside(line, due)
+                continue
             head = batch[0]
             may_leave = head.deadline_ns or self._overload.patience
             if not (may_leave and self._should_yield(line, batch, now)):
@@ -163,6 +200,39 @@ class DynamicBatcher(Policy[T]):
             else:
                 self._queue.pass_over(head, head.accepted_ns + 2 * self._overload.patience)
         return []
+
+    def _propose(self, line: Line[T], now: int) -> tuple[list[T], int]:
+        """A batch, or none and the time until which the line should wait."""
+        tuner, former = self._tuner, self._former
+        limit = tuner.limit if tuner else NEVER
+        if line.staged:
+            batch, complete, due = line.staged[0], True, NEVER
+        elif self._how.is_padded:
+            fixed_cost = tuner.fixed_cost if tuner else NEVER
+            nearest = nearest_in_length(line.first_lane(), former.max_rows, limit, fixed_cost)
+            batch, complete, due = former.propose(nearest, now)
+        else:
+            batch, complete, due = former.propose(line, now)
+        self._is_capped = False
+        if limit != NEVER and batch:
+            batch = _within_limit(batch, limit)
+            self._is_capped = len(_within_limit([*batch, batch[0]], limit)) == len(batch)
+        if complete or tuner is None or len(batch) >= tuner.returns.expected:
+            return batch, due
+        if self._may_wait(line, batch, now, tuner.returns.until):
+            tuner.returns.has_waited = True
+            return [], tuner.returns.until
+        return batch, due
+
+    def _may_wait(self, line: Line[T], batch: list[T], now: int, until: int) -> bool:
+        """Only if there is nothing else to run, and the wait could make no request late."""
+        return (
+            now < until < self._queue.timeouts.first_rank
+            and len(batch) == line.length
+            and len(self._queue.lines) == 1
+            and not self._is_capped
+            and not 0 < batch[0].deadline_ns < until + 2 * max(self._overload.run_times)
+        )
 
     def _should_yield(self, line: Line[T], batch: list[T], now: int) -> bool:
         """Whether the head is too late, and a request that is not could have its place."""
@@ -190,11 +260,28 @@ class DynamicBatcher(Policy[T]):
 
     def start(self, instance: Runner, tickets: list[T]) -> list[T]:
         self._overload.note_start(len(tickets))
+        self._running += len(tickets)
         if self._retries:
             del self._retries[tickets[0]]
         elif line := self._queue.turns.first:
+            limit = self._what_limits(line, tickets)
+            self._how.counts[limit] += 1
+            if self._tuner and self._tuner.returns.expected:
+                self._tuner.returns.note_start(len(tickets), limit != "requests")
             self._queue.remove_head(line, tickets)
         return tickets
+
+    def _what_limits(self, line: Line[T], batch: list[T]) -> str:
+        takes_all = len(batch) == line.length
+        rows = line.rows if takes_all else sum([ticket.rows for ticket in batch])
+        following = 1 if takes_all else next(islice(line, len(batch), None)).rows
+        if rows + following > self._former.max_rows:
+            return "max_batch_size"
+        if self._is_capped:
+            return "cap"
+        if takes_all:
+            return "lengths" if len(self._queue.lines) > 1 else "requests"
+        return "lengths" if self._how.is_padded else "settings"
 
     def end_round(self, now: int) -> int:
         queue, former = self._queue, self._former
@@ -212,6 +299,7 @@ class DynamicBatcher(Policy[T]):
         return min(queue.timeouts.first_rank, queue.set_aside_until.first_rank)
 
     def set_instances(self, instances: Sequence[Runner], now: int) -> None:
+        self._slots = sum(each.concurrency for each in instances) or 1
         if self._fixed_depth is None:
             self._depth = 2 * len(instances)
             self._queue.unstage_all()

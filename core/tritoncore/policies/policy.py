@@ -18,6 +18,8 @@ class Ticket(Protocol):
     rows: int
     batching_key: Hashable
     """Its shape: only requests with equal keys may share a batch."""
+    length: int
+    """The work in each of its rows: 1, unless its shape varies."""
     priority: int
     timeout_us: int
     accepted_ns: int
@@ -30,6 +32,7 @@ class Ticket(Protocol):
 class Runner(Protocol):
     """An instance of the model."""
 
+    concurrency: int
     retiring: bool
     """It finishes what it has, and is given no new sequence."""
 
@@ -83,8 +86,8 @@ class Policy(ABC, Generic[T]):
         """`execute` has returned. Gives back the requests that are pending again."""
         return []
 
-    def note_run(self, duration: int) -> None:
-        """How long an execution took."""
+    def note_run(self, batch: list[T], rows: int, duration: int, failed: bool, now: int) -> None:
+        """`execute` has returned, or has raised."""
 
     def retry_singly(self, tickets: list[T]) -> None:
         """Makes them pending again, ahead of all others."""

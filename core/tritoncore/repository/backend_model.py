@@ -69,9 +69,11 @@ class BackendModel:
             revision.validate(config, complete=True)
             self._placements = place(config, backend.traits, settings)
             self._samples = warmup.read_samples(folder, config)
+            rule, measure = backend.batching(context)
             self._parts: dict[str, Any] = {
                 "labels": folders.read_labels(folder, config),
-                "batch_rule": backend.batch_rule(context),
+                "batch_rule": rule,
+                "batch_measure": measure,
                 "allocator": backend.hooks.tritoncore_allocator(model=context),
                 "initial_state": read_initial_state(config, folder),
             }

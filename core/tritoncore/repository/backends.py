@@ -12,7 +12,14 @@ from types import SimpleNamespace
 
 import pluggy
 
-from tritoncore.backend import Backend, BackendContext, BatchRule, ModelContext, Services
+from tritoncore.backend import (
+    Backend,
+    BackendContext,
+    BatchMeasure,
+    BatchRule,
+    ModelContext,
+    Services,
+)
 from tritoncore.backend.fitting import enter_backend, hooks_of
 from tritoncore.backend.hooks import API_VERSION, BackendHooks
 from tritoncore.config.options import ModelOptions
@@ -67,18 +74,24 @@ class OpenBackend:
             logger=logging.getLogger("tritoncore.model." + name),
         )
 
-    def batch_rule(self, model: ModelContext) -> BatchRule | None:
-        """The rule from the model's own strategy file, else the backend's."""
-        rule: BatchRule | None = None
+    def batching(self, model: ModelContext) -> tuple[BatchRule | None, BatchMeasure | None]:
+        """Each from the model's own strategy file, else the backend's."""
+        rule = measure = None
         if path := _strategy_path(model):
             what = f"the batch strategy {path}"
             # Unlike a plugin, it need not state its version.
             strategy = SimpleNamespace(**{"API_VERSION": API_VERSION} | runpy.run_path(str(path)))
-            hooks = hooks_of(strategy, BackendHooks, "tritoncore_batch_rule", what)
+            measures = hasattr(strategy, "tritoncore_batch_measure")
+            required = "tritoncore_batch_measure" if measures else "tritoncore_batch_rule"
+            hooks = hooks_of(strategy, BackendHooks, required, what)
             rule = hooks.tritoncore_batch_rule(model=model)
+            measure = hooks.tritoncore_batch_measure(model=model)
             if not model.config.HasField("dynamic_batching"):
                 model.logger.warning("%s has no effect without dynamic_batching", what)
-        return rule or self.hooks.tritoncore_batch_rule(model=model)
+        return (
+            rule or self.hooks.tritoncore_batch_rule(model=model),
+            measure or self.hooks.tritoncore_batch_measure(model=model),
+        )
 
 
 class Backends:

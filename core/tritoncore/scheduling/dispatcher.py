@@ -123,7 +123,9 @@ class Dispatcher:
         logger.exception("The scheduler of model '%s' failed", self._name)
         self._runtime.report_fatal(f"the scheduler of model '{self._name}' failed")
 
-    def finish(self, instance: InstanceRunner, execution: Execution, jobs: list[Job]) -> None:
+    def finish(
+        self, instance: InstanceRunner, execution: Execution, jobs: list[Job], failed: bool
+    ) -> None:
         """`execute` has returned. Called on the thread that ran it."""
         with self._lock:
             now = monotonic_ns()
@@ -132,7 +134,7 @@ class Dispatcher:
                 self._runtime.limiter.release(instance.claim)
             if instance.is_up:
                 self._free[instance] = None
-            self.policy.note_run(now - execution.started_ns)
+            self.policy.note_run(jobs, execution.rows, now - execution.started_ns, failed, now)
             if execution.failures is not None:
                 self._settle_failures(execution, len(jobs))
             if self.policy.binds_instances:

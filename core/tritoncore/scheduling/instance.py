@@ -63,7 +63,7 @@ class InstanceRunner:
         self._tasks: LoopTasks | None = None
         """Where `execute` runs instead, if it is a coroutine function."""
         self._watchdog: asyncio.TimerHandle | None = None
-        self._idle_since_ns = monotonic_ns()
+        self._opened_ns = self._idle_since_ns = monotonic_ns()
         self._idle_ns = self._starved_ns = 0
 
     async def open(self, enter: Enter) -> None:
@@ -72,7 +72,7 @@ class InstanceRunner:
             self.concurrency = getattr(instance, "max_concurrency", 1)
             mailbox = self._runtime.mailbox
             self._tasks = LoopTasks(mailbox, instance.execute, self._begin, self._conclude)
-        self._idle_since_ns = monotonic_ns()
+        self._opened_ns = self._idle_since_ns = monotonic_ns()
 
     async def close(self) -> None:
         """An instance whose `execute` is still running is left to close when that returns."""
@@ -131,6 +131,10 @@ class InstanceRunner:
     def log_stack(self) -> None:
         logger.warning("Instance '%s' is at:\n%s", self.name, self._thread.stack())
 
+    @property
+    def age_ns(self) -> int:
+        return monotonic_ns() - self._opened_ns
+
     def idle_times(self) -> tuple[int, int]:
         """Nanoseconds spent idle: in all, and while a request was waiting."""
         ongoing = 0 if self.executions else monotonic_ns() - self._idle_since_ns
@@ -160,6 +164,8 @@ class InstanceRunner:
             now = monotonic_ns()
             self._idle_ns += now - self._idle_since_ns
             self._starved_ns += now - max(self._idle_since_ns, jobs[0].accepted_ns)
+        if pad := jobs[0].owner.pad:
+            pad(jobs)
         if not self.accepts_device_tensors:
             for job in jobs:
                 if job.has_device_inputs():
@@ -188,7 +194,7 @@ class InstanceRunner:
         if not began <= start <= end <= now:
             start, end = began, now
         try:
-            self.dispatcher.finish(self, execution, jobs)
+            self.dispatcher.finish(self, execution, jobs, raised is not None or jobs[0].cancelled)
         except Exception:
             self.dispatcher.report_fault()
         stats = self.dispatcher.stats

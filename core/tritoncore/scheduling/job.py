@@ -49,6 +49,8 @@ class JobOwner(Protocol):
     """Takes a response to the job's caller. On the loop."""
     withdraw: Callable[["Job"], None]
     """Drops a cancelled job, if it is still pending."""
+    pad: Callable[[Sequence["Job"]], None] | None
+    """Gives the requests of a batch one length."""
     hold_back: Callable[["Job", bool], None]
     """Keeps a pending job from starting, or lets it again."""
 
@@ -60,11 +62,11 @@ class Job(Request, RequestRecord):
         *("sequence_id", "sequence_start", "sequence_end", "device_outputs", "cancelled"),
         "trace_state",
         # Its way through the scheduler.
-        *("deadline_ns", "later_steps_ns"),
+        *("deadline_ns", "later_steps_ns", "length"),
         *("owner", "on_response", "wanted", "nbytes", "batching_key", "pending", "rescheduled"),
         *("execution", "cancel_callback", "cancel_message", "failure_reason", "__weakref__"),
         # Parts that most jobs lack.
-        *("stream", "nesting", "trace", "keep_state"),
+        *("stream", "nesting", "trace", "keep_state", "unpadded", "cut_back"),
     )
     trace_parent: str
     trace_state: str
@@ -104,6 +106,9 @@ class Job(Request, RequestRecord):
         self.gpu_uuid = self.trace_parent = self.trace_state = ""
         self.failure_reason: FailureReason = "BACKEND"
         self.batching_key: Hashable = None
+        self.length = 1
+        self.unpadded: dict[str, Tensor] | None = None
+        self.cut_back: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None
         self.execution: Execution | None = None
         self.cancel_callback: Callable[[], None] | None = None
         self.cancel_message = "the request was cancelled"
@@ -194,6 +199,8 @@ class Job(Request, RequestRecord):
             try:
                 if self.keep_state:
                     self.keep_state(outputs)
+                if self.cut_back:
+                    outputs = self.cut_back(outputs)
                 shown = owner.signature.present(outputs, self.wanted, self.device_outputs)
             except Exception as raised:
                 error = detached(raised)

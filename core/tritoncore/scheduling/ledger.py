@@ -15,7 +15,7 @@ from tritoncore.scheduling.stream import ResponseStream
 
 
 class Ledger:
-    """For the loop only. Warm-up requests and fillers are not among `jobs`, and are not counted."""
+    """For the loop only. Warm-up requests, fillers and parts are not among `jobs`, nor counted."""
 
     def __init__(self, runtime: Runtime, stats: ModelStats) -> None:
         self.jobs: set[Job] = set()
@@ -45,6 +45,8 @@ class Ledger:
             job.failure_reason = "CANCELED"
         if job in self.jobs:
             self._account(job, response.error is None)
+        if self.on_end:
+            self.on_end(job)
         if job.trace:
             job.trace.end(job, response.error)
         # These may point back at the job, and a cycle would keep its tensors until a collection.
@@ -84,8 +86,6 @@ class Ledger:
             stats.record_failure(job.failure_reason, job.ended_ns - job.accepted_ns)
         else:
             stats.record_success(self._nested_record(job, nesting) if nesting else job)
-        if self.on_end:
-            self.on_end(job)
 
     def _nested_record(self, job: Job, nesting: Nesting) -> RequestRecord:
         """An ensemble has its steps' times, and a step adds its own to its ensemble's."""

@@ -5,17 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from time import monotonic_ns
 from typing import Any
 
-from tritoncore.backend.hooks import Allocator, BatchRule
+from tritoncore.backend.hooks import Allocator, BatchMeasure, BatchRule
 from tritoncore.backend.layout import BatchLayout
 from tritoncore.backend.request import Request
-from tritoncore.config.options import ModelOptions
+from tritoncore.config.options import ModelOptions, is_tuned
 from tritoncore.config.schema import ModelConfig
-from tritoncore.errors import Code, ServingError
+from tritoncore.errors import Code, ServingError, as_serving_error
 from tritoncore.messages import InferRequest, InferResponse, OnResponse, Window
 from tritoncore.metrics import FailureReason
-from tritoncore.policies.batcher import DynamicBatcher
-from tritoncore.policies.policy import Drop, Policy
+from tritoncore.policies.batcher import Batching, DynamicBatcher
+from tritoncore.policies.policy import NEVER, Drop, Policy
 from tritoncore.policies.sequences import SequenceBatcher
+from tritoncore.policies.tuner import Tuner
 from tritoncore.scheduling.budget import REQUEST_OVERHEAD, held_size
 from tritoncore.scheduling.deadlocks import refuse_deadlock
 from tritoncore.scheduling.dispatcher import Dispatcher
@@ -26,9 +27,11 @@ from tritoncore.scheduling.ledger import Ledger
 from tritoncore.scheduling.lookup import Model
 from tritoncore.scheduling.nesting import Nesting, is_ensemble_step, join_parents
 from tritoncore.scheduling.ordering import ResponseOrder, is_fixed_on_arrival
+from tritoncore.scheduling.padding import Padding
 from tritoncore.scheduling.runtime import Runtime
 from tritoncore.scheduling.sequence_inputs import SequenceInputs
 from tritoncore.scheduling.signature import Signature
+from tritoncore.scheduling.splitting import run_in_parts
 from tritoncore.tensors import Array
 
 logger = logging.getLogger(__name__)
@@ -51,6 +54,17 @@ def guarded(rule: BatchRule, model: str) -> BatchRule:
     return safe_rule
 
 
+def _apply_measure(measure: BatchMeasure, job: Job) -> None:
+    try:
+        key, length = measure(job)
+        hash(key)
+        job.batching_key, job.length = (job.batching_key, key), max(int(length), 1)
+    except Exception as error:
+        cause = as_serving_error(error)
+        message = f"model '{job.owner.name}' could not measure the request: {cause.message}"
+        raise ServingError(message, cause.code) from None
+
+
 class ServedModel:
     """For the loop only. It is its jobs' `JobOwner`."""
 
@@ -64,6 +78,7 @@ class ServedModel:
         labels: Mapping[str, list[str]] | None = None,
         namespace: str = "",
         batch_rule: BatchRule | None = None,
+        batch_measure: BatchMeasure | None = None,
         allocator: Allocator | None = None,
         initial_state: Mapping[str, Array] | None = None,
     ) -> None:
@@ -77,8 +92,12 @@ class ServedModel:
         self.decoupled = config.model_transaction_policy.decoupled
         self.is_iterative = config.sequence_batching.iterative_sequence
         self.is_stateful = config.HasField("sequence_batching")
-        self.signature = Signature(name, config)
+        self.signature = Signature(name, config, self.options)
+        self.pad: Callable[[Sequence[Job]], None] | None = None
+        self.tuner: Tuner | None = None
+        self._measure = batch_measure if config.HasField("dynamic_batching") else None
         self.layout = BatchLayout(config)
+        self._most_rows = max(config.max_batch_size, 1)
         self.allocator = allocator
         self._labels = dict(labels or {})
         self._cached = self._uses_cache()
@@ -113,8 +132,8 @@ class ServedModel:
         def make_policy(drop: Drop[Job]) -> Policy[Job]:
             if self.is_stateful:
                 return SequenceBatcher(config, drop, SequenceInputs(config, state), rule)
-            by_shape = order is None or order.on_arrival
-            return DynamicBatcher(config, drop, self.options.staged_batches, rule, by_shape)
+            by_shape = order is None or order.on_arrival or bool(self.options.pad)
+            return DynamicBatcher(config, drop, self._batching(rule, by_shape))
 
         retries = self.options.retry_singly and not (self.decoupled or self.is_stateful)
         if self.options.retry_singly and not retries:
@@ -131,6 +150,22 @@ class ServedModel:
         if max_unfinished:
             self._ledger.on_end = dispatcher.note_end
         return dispatcher
+
+    def _batching(self, rule: BatchRule | None, by_shape: bool) -> Batching[Job]:
+        options = self.options
+        if options.pad:
+            self.pad = Padding(self.config, options).apply
+        if is_tuned(self.config, options):
+            self.tuner = Tuner(int(options.latency_target_ms * 1e6) or NEVER)
+        return Batching(
+            depth=options.staged_batches,
+            rule=rule,
+            by_shape=by_shape,
+            has_lengths=bool(self.signature.measured_inputs or self._measure),
+            is_padded=bool(options.pad),
+            tuner=self.tuner,
+            counts=self.stats.batching,
+        )
 
     def accept(
         self,
@@ -163,16 +198,20 @@ class ServedModel:
             job.accepted_ns = waiting_since
         if self.signature.varying_inputs:
             job.batching_key = self.signature.batching_key(job.inputs)
+            job.length = self.signature.length_of(job.inputs)
         if parents:
             job.nesting = Nesting(parents)
         if parents or runtime.tracer.active:
             self._trace(job, request, parents)
+        enqueue = self._enqueue_parts if rows > self._most_rows else self._scheduler.enqueue
         try:
+            if self._measure:
+                _apply_measure(self._measure, job)
             # An ensemble cannot be known to be stateless, as its steps may change.
             if self._cached and (self._dispatcher or not job.sequence_id):
-                runtime.cache.serve(self, job, self._scheduler.enqueue)
+                runtime.cache.serve(self, job, enqueue)
             else:
-                self._scheduler.enqueue(job)
+                enqueue(job)
         except ServingError as error:
             self._ledger.release(job)
             self.stats.record_failure(reason if error.code is Code.UNAVAILABLE else "OTHER", 0)
@@ -185,6 +224,9 @@ class ServedModel:
         self.jobs.add(job)
         self.stats.open += 1
         return job
+
+    def _enqueue_parts(self, job: Job) -> None:
+        run_in_parts(job, self._scheduler.enqueue, len(self.instances) + 1)
 
     def _validate(
         self, request: InferRequest, window: Window | None, parents: Sequence[Job]
@@ -257,6 +299,7 @@ class ServedModel:
     def add_instance(self, instance: InstanceRunner) -> None:
         assert self._dispatcher
         self._dispatcher.add_instance(instance)
+        self.stats.tuning = self.tuner.summary if self.tuner else None
         self._ledger.last_end_ns = monotonic_ns()  # Loading is not being idle.
         if timeout := self.options.execute_timeout_secs:
             instance.watch(timeout)

@@ -88,8 +88,12 @@ def cancel_orphans(job: Job) -> None:
 
 def fail_with_steps(ensemble: Job, error: ServingError) -> None:
     ensemble.refuse(error, "CANCELED" if ensemble.cancelled else "OTHER")
-    for step in children_of(ensemble):
-        step.cancel()
+    cancel_children(ensemble)
+
+
+def cancel_children(job: Job) -> None:
+    for child in children_of(job):
+        child.cancel()
 
 
 def ancestors(parents: Sequence[Job]) -> set[Execution]:

@@ -1,5 +1,6 @@
 """A model's inputs and outputs: what a request must look like, and `reshape` both ways."""
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from tritoncore.config.options import ModelOptions
 from tritoncore.config.schema import ModelConfig, ModelInput, ModelOutput
 from tritoncore.config.tensors import any_rank_names, translate
 from tritoncore.errors import ServingError, invalid
@@ -51,6 +53,7 @@ class _Port:
         self.fixed_axes: itemgetter[Any] = itemgetter(*axes) if axes else itemgetter(slice(0))
         """Picks from a shape of the right rank the sizes that the config fixes."""
         self.fixed_sizes = self.fixed_axes(self.shape)
+        self.fixed_count = abs(math.prod(self.shape)) or 1
 
     def fits(self, shape: Shape) -> bool:
         return len(shape) >= self.batched if self.any_rank else _matches(shape, self.shape)
@@ -69,13 +72,15 @@ class _Port:
 
 
 class Signature:
-    def __init__(self, name: str, config: ModelConfig) -> None:
+    def __init__(self, name: str, config: ModelConfig, options: ModelOptions) -> None:
         self._model = name
         self.max_rows = config.max_batch_size
         self._inputs = {each.name: _Port(each, config) for each in config.input}
         self._outputs = {each.name: _Port(each, config) for each in config.output}
         self._required = frozenset(each.name for each in config.input if not each.optional)
-        self._ragged = frozenset(each.name for each in config.input if each.allow_ragged_batch)
+        self._any_length = {each.name for each in config.input if each.allow_ragged_batch}
+        self._any_length.update(options.pad)
+        self._splits = options.split_requests
         self._reshaped_inputs = [p for p in self._inputs.values() if p.inner_shape is not None]
         self.batched = {
             p.name for p in (*self._inputs.values(), *self._outputs.values()) if p.batched
@@ -88,6 +93,13 @@ class Signature:
             if -1 in each.dims or each.optional or each.is_shape_tensor
         ]
         """Those that can make two valid requests unfit to share a batch."""
+        self.measured_inputs = [
+            port
+            for port in self.varying_inputs
+            if port.batched
+            and -1 in port.shape[1:]
+            and (port.name in options.pad or not options.pad)
+        ]
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -126,7 +138,7 @@ class Signature:
         if len(inputs) != len(self._inputs) and not self._required <= inputs.keys():
             missing = _listed(sorted(self._required - inputs.keys()))
             raise invalid(f"model '{self._model}' needs the input {missing}, which was not given")
-        if rows > self.max_rows:
+        if rows > self.max_rows and not self._splits:
             raise invalid(
                 f"input '{first}' has batch size {rows}, but model '{self._model}' takes at most "
                 f"{self.max_rows} (max_batch_size in its config)"
@@ -190,13 +202,21 @@ class Signature:
         parts: list[Hashable] = []
         for port in self.varying_inputs:
             tensor = inputs.get(port.name)
-            if tensor is None or port.name in self._ragged:
+            if tensor is None or port.name in self._any_length:
                 parts.append(tensor is None)
             elif port.batched:
                 parts.append(tensor.shape[1:])
             else:  # A shape tensor: the whole batch gets one value.
                 parts.append(on_host(tensor).tobytes())
         return tuple(parts)
+
+    def length_of(self, inputs: dict[str, Tensor]) -> int:
+        """The size of the longest variable axis, or the product of one input's several."""
+        longest = 1
+        for port in self.measured_inputs:
+            if (tensor := inputs.get(port.name)) is not None:
+                longest = max(longest, math.prod(tensor.shape[1:]) // port.fixed_count)
+        return longest
 
     def present(
         self, outputs: dict[str, Tensor], wanted: Sequence[str], device_outputs: bool

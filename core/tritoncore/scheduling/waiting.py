@@ -29,7 +29,7 @@ Proceed: TypeAlias = Callable[[int], Job | None]
 class WaitingCall:
     """Once the model is there, it stands for the job that `proceed` gives."""
 
-    rows, deadline_ns, later_steps_ns = 1, 0, 0
+    rows, length, deadline_ns, later_steps_ns = 1, 1, 0, 0
     batching_key: Hashable = None
 
     def __init__(

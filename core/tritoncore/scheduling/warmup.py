@@ -56,6 +56,5 @@ async def warm_up(
         if model.ensemble:
             for job in jobs:
                 job.cancel()
-                model.ensemble.backpressure.leave(job)
     if errors:
         raise errors[0]

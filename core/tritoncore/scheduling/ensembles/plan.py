@@ -9,9 +9,9 @@ import numpy as np
 from tritoncore.config.schema import ModelConfig
 from tritoncore.errors import ServingError
 from tritoncore.messages import InferRequest, OnResponse, Window
-from tritoncore.scheduling.ensembles.parts import CallInParts
 from tritoncore.scheduling.job import Job
 from tritoncore.scheduling.lookup import Model
+from tritoncore.scheduling.parts import CallInParts
 from tritoncore.scheduling.runtime import Runtime
 from tritoncore.scheduling.waiting import WaitingCall
 from tritoncore.tensors import Tensor

@@ -1,4 +1,4 @@
-"""A step that is given more rows than its model's `max_batch_size`, as crops from a detector."""
+"""A call with more rows than its model's `max_batch_size`, such as the crops from a detector."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
