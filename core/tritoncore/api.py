@@ -99,6 +99,9 @@ class Control(Protocol):
     def statistics(self, name: str = "", version: str = "") -> list[dict[str, Any]]:
         """Without a name, of every model; without a version, of every version."""
 
+    def explain(self, name: str = "", version: str = "") -> list[dict[str, Any]]:
+        """What limits a model and any steps that it has; without a name, every model."""
+
     async def index(self, ready_only: bool = False) -> list[dict[str, str]]: ...
 
     async def load_model(

@@ -9,6 +9,8 @@ from tritoncore.errors import shutting_down
 from tritoncore.metrics import Metrics, reports
 from tritoncore.metrics.tracing import Tracer
 from tritoncore.repository import Repository
+from tritoncore.scheduling.facts import facts_of
+from tritoncore.scheduling.model import ServedModel
 from tritoncore.settings import Settings
 
 EXTENSIONS = (
@@ -53,6 +55,10 @@ class EngineControl:
             return [reports.statistics(model.stats) for model in self._repository.models()]
         versions = self._versions(name, version)
         return [reports.statistics(self._repository.find(name, each).stats) for each in versions]
+
+    def explain(self, name: str = "", version: str = "") -> list[dict[str, Any]]:
+        models = self._repository.find(name, version).parts() if name else self._repository.models()
+        return [facts_of(each) for each in dict.fromkeys(models) if isinstance(each, ServedModel)]
 
     async def index(self, ready_only: bool = False) -> list[dict[str, str]]:
         return await self._repository.index(ready_only)

@@ -12,6 +12,8 @@ from tritoncore.cli.parser import Parser
 _COMMANDS = {
     "serve": "Serve a model repository. Takes the flags of tritonserver.",
     "check": "Find the mistakes in a repository, a model's folder or a config file.",
+    "explain": "Ask a running server where its models' time goes, and what would help.",
+    "tune": "Choose a model's instances and threads, by trying them under load.",
     "doctor": "Show the backends, GPUs and CPUs that a server would find here.",
 }
 

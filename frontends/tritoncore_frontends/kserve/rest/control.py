@@ -59,6 +59,7 @@ class Control:
             ("health", "GET", "/v2/health/ready", self.ready),
             ("metadata", "GET", "/v2", self.server_metadata),
             ("statistics", "GET", "/v2/models/stats", self.statistics),
+            ("statistics", "GET", "/v2/explain", self.explain),
             ("logging", "GET POST", "/v2/logging", self.log_settings),
             ("trace", "GET POST", "/v2/trace/setting", self.trace_settings),
             ("trace", "GET POST", "/v2/models/{model}/trace/setting", self.trace_settings),
@@ -69,6 +70,7 @@ class Control:
                 ("health", "GET", f"{model}/ready", self.model_ready),
                 ("model-config", "GET", f"{model}/config", self.model_config),
                 ("statistics", "GET", f"{model}/stats", self.statistics),
+                ("statistics", "GET", f"{model}/explain", self.explain),
             ]
         # Triton takes a repository's name here, and ignores it.
         for repository in ("/v2/repository", "/v2/repository/{repository}"):
@@ -112,6 +114,9 @@ class Control:
 
     async def statistics(self, exchange: Exchange) -> object:
         return {"model_stats": self._control.statistics(*model_of(exchange))}
+
+    async def explain(self, exchange: Exchange) -> object:
+        return {"models": self._control.explain(*model_of(exchange))}
 
     async def index(self, exchange: Exchange) -> object:
         return await self._control.index(bool((await self._read(IndexBody, exchange)).ready))
