@@ -106,7 +106,7 @@ def test_every_problem_of_every_model_is_reported(tmp_path, check):
     write_onnx(tmp_path, "no_version", 'backend: "onnxruntime"', versions=())
     write_model(tmp_path, "no_file", *PYTHON, files={"main.py": ""})
     write_model(tmp_path, "bad_script", *PYTHON, files={"model.py": "\ndef execute(:\n"})
-    write_model(tmp_path, "torch", 'platform: "pytorch_libtorch"', files={"model.pt": ""})
+    write_model(tmp_path, "openvino", 'backend: "openvino"', files={"model.xml": ""})
     write_onnx(
         tmp_path,
         "several",
@@ -126,7 +126,7 @@ def test_every_problem_of_every_model_is_reported(tmp_path, check):
         "no_version": (None, "its folder has no version"),
         "no_file": (None, "version 1 has no model.py; it holds main.py"),
         "bad_script": (2, "invalid syntax"),
-        "torch": (1, "the backend 'pytorch' is not installed"),
+        "openvino": (1, "the backend 'openvino' is not installed"),
     }
 
 

@@ -208,7 +208,8 @@ def test_failed_warm_up_fails_the_load(serve, models):
     ("backend", "advice"),
     [
         ("onnxruntime", "pip install ./plugins/onnx"),
-        ("pytorch", "ONNX.*model.py"),
+        ("pytorch", "pip install ./plugins/pytorch"),
+        ("tensorflow", "ONNX.*model.py"),
         ("mystery", "installed backends are: adder"),
     ],
 )

@@ -9,6 +9,9 @@ field is then a model parameter named `tritoncore.FIELD`, which `read_options` r
 
 It may set `PROCESS` to where its models run unless a config says otherwise: "shared", "own" or,
 by default, "server". One that starts a process for each instance by itself sets "workers".
+It may also be a function that chooses from a `ModelConfig`.
+
+A config whose `runtime` is a Python file goes to the Python backend, unless it is in `RUNTIMES`.
 """
 
 from collections.abc import Awaitable, Callable, Hashable, Sequence
@@ -69,6 +72,10 @@ class BackendHooks(Protocol):
         An async context manager is entered and left on the loop instead, and needs no thread. Its
         instance has an `async def execute`.
         """
+
+    @hookspec(firstresult=True)
+    def tritoncore_check(self, model: ModelContext) -> None:
+        """For `tritoncore check`: raises for faults that show without running the model."""
 
     @hookspec(firstresult=True)
     def tritoncore_batch_rule(self, model: ModelContext) -> BatchRule | None:

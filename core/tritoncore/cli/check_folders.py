@@ -135,6 +135,10 @@ class _Checker:
                     result.config = self._complete(result, config, backend, directory)
                     result.is_complete = True
                     self._versions[result][int(directory.name)] = result.config
+            for directory in directories if is_sound and not self._open_models else ():
+                with result.attempt():
+                    model = backend.model_context(result.name, directory, config, self._settings)
+                    backend.hooks.tritoncore_check(model=model)
             if is_sound and result.config is not None:
                 # Configs are often checked on a machine that has no GPU, for one that has.
                 severity = Severity.ERROR if inventory().gpus else Severity.WARNING

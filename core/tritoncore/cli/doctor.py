@@ -18,7 +18,7 @@ from tritoncore.errors import ServingError
 from tritoncore.plugins import BACKENDS
 
 # These backends import their libraries only when a model needs them.
-_LIBRARIES = {"onnxruntime": "onnxruntime", "tensorrt": "tensorrt"}
+_LIBRARIES = {"onnxruntime": "onnxruntime", "pytorch": "torch", "tensorrt": "tensorrt"}
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -72,6 +72,8 @@ def conflicts(packages: Mapping[str, str], driver_major: int) -> Iterator[str]:
             "there is a GPU, but the onnxruntime package cannot use it; replace it with "
             "onnxruntime-gpu, or give ONNX models KIND_CPU"
         )
+    if driver_major and packages.get("torch", "").endswith("+cpu"):
+        yield "there is a GPU, but this torch is the CPU build; install one for CUDA to use it"
     builds = sorted(name for name in packages if re.fullmatch(r"tensorrt-cu\d+-bindings", name))
     if len(builds) > 1:
         yield f"{' and '.join(builds)} overwrite each other's files; keep one"

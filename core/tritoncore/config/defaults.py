@@ -26,6 +26,8 @@ FORMATS = (
     ModelFormat("onnxruntime", "onnxruntime_onnx", "model.onnx"),
     ModelFormat("openvino", "", "model.xml"),
     ModelFormat("pytorch", "pytorch_libtorch", "model.pt"),
+    ModelFormat("pytorch", "torch_export", "model.pt2"),
+    ModelFormat("pytorch", "torch_aoti", "model.pt2"),
     ModelFormat("python", "", "model.py"),
 )
 BACKEND_OF_PLATFORM = {known.platform: known.backend for known in FORMATS if known.platform}
@@ -51,6 +53,8 @@ def resolve_backend(config: ModelConfig, file_names: Collection[str]) -> None:
             return
         known = _format_from_name(config, file_names)
     config.backend = config.backend or known.backend
+    if known.backend == "pytorch" and config.runtime.endswith(".py"):
+        return  # That runtime takes a file name for the name of its code.
     config.platform = config.platform or known.platform
     config.default_model_filename = config.default_model_filename or known.file_name
 
@@ -82,7 +86,7 @@ def _format_from_name(config: ModelConfig, file_names: Collection[str]) -> Model
         return next(named, ModelFormat(backend, "", f"model.{backend}"))
 
     found = ", ".join(sorted(file_names)[:10]) or "nothing"
-    fix = 'name the model file model.onnx, model.plan or model.py, or set backend: "..."'
+    fix = 'name the model file model.onnx, model.plan, model.pt2 or model.py, or set backend: "..."'
     for name in sorted(file_names):
         if f"model{PurePosixPath(name).suffix}" in (known.file_name for known in FORMATS):
             fix = (

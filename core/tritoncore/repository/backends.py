@@ -37,10 +37,11 @@ logger = logging.getLogger("tritoncore.repository")
 _OUR_PLUGINS = {
     "onnxruntime": "onnx",
     "python": "python",
+    "pytorch": "pytorch",
     "tensorrt": "tensorrt",
     "transformers": "transformers",
 }
-_OTHER_FRAMEWORKS = {"pytorch", "tensorflow", "openvino", "vllm", "tensorrtllm", "fil", "dali"}
+_OTHER_FRAMEWORKS = {"tensorflow", "openvino", "vllm", "tensorrtllm", "fil", "dali"}
 _STRATEGY_FILE = "batchstrategy.py"
 
 
@@ -136,15 +137,14 @@ class Backends:
 
     def _plugin_name(self, config: ModelConfig) -> str:
         name = config.backend
+        is_plugin = name in self._imported or name in self.plugins.names()
+        folder = Path(self._settings.backend_directory, name)
+        is_python_based = is_plain_name(name) and (folder / "model.py").exists()
         if config.runtime.endswith(".py"):
-            return "python"
-        if name in self._imported or name in self.plugins.names():
-            return name
-        if (
-            is_plain_name(name)
-            and Path(self._settings.backend_directory, name, "model.py").exists()
-        ):
-            return "python"
+            plugin = self._import(name) if is_plugin and not is_python_based else None
+            return name if config.runtime in getattr(plugin, "RUNTIMES", ()) else "python"
+        if is_plugin or is_python_based:
+            return name if is_plugin else "python"
         raise self._missing(name)
 
     def _import(self, plugin_name: str) -> object:

@@ -22,7 +22,7 @@ NO_EFFECT = {
 }
 
 # Fields that only some of our backends read. Other backends are left to judge for themselves.
-_OUR_BACKENDS = ("onnxruntime", "tensorrt", "python")
+_OUR_BACKENDS = ("onnxruntime", "tensorrt", "python", "pytorch")
 READ_ONLY_BY = {
     "instance_group.secondary_devices": ("tensorrt",),  # Which refuses it.
     "input.is_non_linear_format_io": ("tensorrt",),  # Which refuses it.

@@ -21,7 +21,7 @@ def check_tensors(config: ModelConfig, report: Report, *, complete: bool) -> Non
                 continue
             seen.add(tensor.name)
             _check_tensor(tensor, field, label, report, complete)
-            if tensor.is_shape_tensor and config.backend in ("onnxruntime", "python"):
+            if tensor.is_shape_tensor and config.backend in ("onnxruntime", "python", "pytorch"):
                 message = f"{label} is marked as a shape tensor, which only TensorRT has"
                 report.error((*field, "is_shape_tensor"), message, "remove is_shape_tensor")
             if tensor.is_non_linear_format_io and config.backend == "tensorrt":

@@ -6,6 +6,7 @@ hooks entered in a host, so neither the repository nor the real backend knows of
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager
+from functools import partial
 
 from tritoncore.backend import (
     API_VERSION,
@@ -34,7 +35,7 @@ class HostedBackend:
     ) -> None:
         """`given` are the backend's `--backend-config` settings."""
         self._source = name, module_to_import(plugins, name)
-        self._own_by_default = default_process(plugins.load(name), given) == "own"
+        self._default_process = partial(default_process, plugins.load(name), given)
         self._settings = settings
 
     @hookimpl
@@ -49,7 +50,8 @@ class HostedBackend:
     @hookimpl
     @contextmanager
     def tritoncore_model(self, model: ModelContext) -> Iterator[HostedModel]:
-        hosted, services = HostedModel(model, self._own_by_default), model.backend.services
+        own_by_default = self._default_process(model.config) == "own"
+        hosted, services = HostedModel(model, own_by_default), model.backend.services
         try:
             on_loop(services, during_load(model, hosted.open, hosted.log_stacks))
             yield hosted

@@ -14,8 +14,9 @@ PROCESS_KEY = "tritoncore.process"
 _WORKERS = "workers"
 
 
-def default_process(plugin: object, given: Mapping[str, str]) -> str:
+def default_process(plugin: object, given: Mapping[str, str], config: ModelConfig) -> str:
     declared = getattr(plugin, "PROCESS", "server")
+    declared = declared(config) if callable(declared) else declared
     if declared not in (*PROCESSES, _WORKERS):
         raise invalid(f"a backend's PROCESS is {declared!r}; it must be shared, own or server")
     asked = given.get(PROCESS_KEY, "").lower()
@@ -29,7 +30,7 @@ def default_process(plugin: object, given: Mapping[str, str]) -> str:
 def is_hosted(
     config: ModelConfig, options: ModelOptions, plugin: object, given: Mapping[str, str]
 ) -> bool:
-    default = default_process(plugin, given)
+    default = default_process(plugin, given, config)
     if default == _WORKERS:
         if options.process not in ("", "own"):
             logging.getLogger("tritoncore.model." + config.name).warning(

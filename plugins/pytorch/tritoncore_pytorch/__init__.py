@@ -1,0 +1,64 @@
+"""The `pytorch` backend: TorchScript, exported programs, AOTInductor packages and `nn.Module`s.
+
+The server imports this module too. Only the hooks that run in a host import torch.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from importlib.util import find_spec
+
+from tritoncore.backend import (
+    Backend,
+    BackendContext,
+    Instance,
+    InstanceContext,
+    ModelContext,
+    hookimpl,
+)
+from tritoncore_pytorch.files import CODE_FILE, locate
+from tritoncore_pytorch.options import Options, Parameters, invalid, usual_process
+
+API_VERSION = 1
+MODEL_OPTIONS = Options
+PROCESS = usual_process
+RUNTIMES = (CODE_FILE,)
+
+
+@hookimpl
+@contextmanager
+def tritoncore_backend(backend: BackendContext) -> Iterator[Backend]:
+    if not find_spec("torch"):
+        raise invalid("the pytorch backend needs torch; install the build that suits this machine")
+    import torch
+
+    from tritoncore_pytorch.threads import Crowd
+
+    can_use_gpus = torch.backends.cuda.is_built()
+    yield Backend(
+        state=Crowd(backend.cpu_budget),
+        device_kinds=("CPU", "GPU", "MODEL") if can_use_gpus else ("CPU", "MODEL"),
+        accepts_device_tensors=True,
+    )
+
+
+@hookimpl
+def tritoncore_check(model: ModelContext) -> None:
+    Parameters.read(model)
+    locate(model)
+
+
+@hookimpl
+@contextmanager
+def tritoncore_model(model: ModelContext) -> Iterator[object]:
+    from tritoncore_pytorch.model import TorchModel
+
+    with closing(TorchModel(model)) as opened:
+        opened.prepare()
+        yield opened
+
+
+@hookimpl
+def tritoncore_instance(instance: InstanceContext) -> AbstractContextManager[Instance]:
+    from tritoncore_pytorch.instance import TorchInstance
+
+    return closing(TorchInstance(instance))
