@@ -103,6 +103,16 @@ def test_common_formats_decode_to_the_same_sound(container, codec, rate):
     assert other.std() == pytest.approx(plain.std(), rel=0.15)
 
 
+@pytest.mark.slow
+def test_a_ctc_model(serve):
+    from transformers import pipeline
+
+    name = "facebook/wav2vec2-base-960h"
+    answer = client_of(serve(f"hf:{name}")).audio.transcriptions.create(model=name, file=SPEECH)
+    recognise = pipeline("automatic-speech-recognition", str(folder_of(name)))
+    assert answer.text == recognise(decode_audio(SPEECH.read_bytes(), 16000, 100))["text"]
+
+
 def test_a_playlist_cannot_make_the_server_open_other_files():
     playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:9,\n{SPEECH}\n#EXT-X-ENDLIST\n"
     for text in (playlist, f"ffconcat version 1.0\nfile {SPEECH}\n"):

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from itertools import chain, pairwise
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -104,7 +105,9 @@ def test_packing_and_onednn_change_no_familys_results():
         model = transformers.AutoModel.from_config(config).eval().requires_grad_(False)
         texts = [torch.randint(5, 99, (length,)) for length in (3, 21, 7)]
         alone = [model(text[None]).last_hidden_state[0] for text in texts]
+        weights = {name: each for name, each in model.named_parameters() if each.ndim == 2}
         use_onednn(model)
+        assert all(attrgetter(name)(model).equal(each) for name, each in weights.items())
         assert pack(model) == (family != "mpnet")
         ids = torch.nn.utils.rnn.pad_sequence(texts, True, config.pad_token_id)
         together = model(ids, attention_mask=(ids > 4).long()).last_hidden_state

@@ -64,7 +64,7 @@ def _progress_in(logger: logging.Logger, name: str) -> Any:
 
         def display(self, *_: object, **__: object) -> None:
             nonlocal next_report
-            if self.unit == "B" and self.n and time.monotonic() > next_report:
+            if self.unit == "B" and self.n > 1e6 and time.monotonic() > next_report:
                 next_report = time.monotonic() + _REPORT_SECS
                 logger.info("Downloading %s: %d of %d MB", name, self.n / 1e6, self.total / 1e6)
 

@@ -48,7 +48,7 @@ class HubModel:
         folder = hub.download(name, revision, patterns, model.logger) if name else model.directory
         task = options.task or _task_of(folder)
         signatures.complete(model, task, name)
-        if name:
+        if name and not model.is_check:
             folder = hub.download(name, revision, ["*.safetensors"], model.logger)
             if not any(folder.rglob("*.safetensors")):
                 folder = hub.download(name, revision, ["*pytorch_model*.bin"], model.logger)

@@ -29,8 +29,8 @@ _EVENT_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _OPENAI_CODES = {
-    "Request for unknown model": "model_not_found",
-    "This model's maximum context length": "context_length_exceeded",
+    404: ("Request for unknown model", "model_not_found"),
+    400: ("This model's maximum context length", "context_length_exceeded"),
 }
 _TEI_KINDS = {400: (422, "Validation"), 500: (424, "Backend"), 503: (429, "Overloaded")}
 _warned: set[tuple[str, str]] = set()
@@ -134,7 +134,8 @@ def openai_error(status: int, message: str) -> tuple[int, object]:
     if message.startswith("This API is restricted"):
         status, code = 401, "invalid_api_key"
     else:
-        code = next((c for start, c in _OPENAI_CODES.items() if message.startswith(start)), "")
+        opening, code = _OPENAI_CODES.get(status, ("", ""))
+        code = code if message.startswith(opening) else ""
         status = 400 if status == 501 else status
     kind = "invalid_request_error" if status < 500 else "server_error"
     return status, {

@@ -1,18 +1,19 @@
 """Linear layers on oneDNN's kernels. On AMD's CPUs torch's own FP32 products are half as fast."""
 
 import platform
-from typing import Any
+from functools import cached_property
 
 import torch
 
 
 def use_onednn(network: torch.nn.Module) -> None:
-    """Changes the layers in place. It leaves alone what is not FP32 on an x86 CPU."""
+    """Replaces the layers in place. It leaves alone what is not FP32 on an x86 CPU."""
     if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
         return
-    for layer in network.modules():
+    for name in [name for name, _ in network.named_modules()]:
+        layer = network.get_submodule(name)
         if type(layer) is torch.nn.Linear and layer.weight.type() == "torch.FloatTensor":
-            _repack(layer)
+            network.set_submodule(name, _PackedLinear(layer))
 
 
 def rounded(rows: int) -> int:
@@ -21,17 +22,22 @@ def rounded(rows: int) -> int:
     return -(-rows // step) * step
 
 
-def _repack(layer: Any) -> None:
-    packed, bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach()), layer.bias
-    multiply = torch.ops.mkldnn._linear_pointwise.default
+class _PackedLinear(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        super().__init__()
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.bias = layer.bias
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach())
+        self._multiply = torch.ops.mkldnn._linear_pointwise.default
 
-    def forward(given: torch.Tensor) -> Any:
-        count = given.numel() // given.shape[-1]
+    @cached_property
+    def weight(self) -> torch.Tensor:
+        """A second copy, for the few models that use a layer's weight themselves."""
+        return self._packed.to_dense()
+
+    def forward(self, given: torch.Tensor) -> torch.Tensor:
+        count = given.numel() // self.in_features
         if not (spare := rounded(count) - count):
-            return multiply(given, packed, bias, "none", [], "")
+            return self._multiply(given, self._packed, self.bias, "none", [], "")
         rows = torch.nn.functional.pad(given.flatten(0, -2), (0, 0, 0, spare))
-        return multiply(rows, packed, bias, "none", [], "")[:count].view(*given.shape[:-1], -1)
-
-    layer.forward = forward
-    # Models read a weight's type and shape. One that computed with it would fail, and not mislead.
-    layer.weight = torch.nn.Parameter(torch.tensor(torch.nan).expand(layer.weight.shape), False)
+        return self.forward(rows)[:count].view(*given.shape[:-1], -1)

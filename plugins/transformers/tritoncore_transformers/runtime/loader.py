@@ -42,7 +42,8 @@ class Loader(ExitStack):
 
     def network(self, kind: Any) -> Any:
         network, report = self.part(kind, output_loading_info=True, **self.weight_options)
-        if missing := sorted(report["missing_keys"]):
+        # Speech models have one weight that only training uses.
+        if missing := sorted(k for k in report["missing_keys"] if "masked_spec_embed" not in k):
             raise ServingError(
                 f"its files lack weights that the task '{self.model.task}' needs, which would be "
                 f"left random: {', '.join(missing):.300}",
