@@ -7,8 +7,13 @@ from tritoncore_transformers.values import invalid
 
 TASK_KEY = "tritoncore.task"
 HUB_NAME_KEY = "hub_name"
-_UNFINISHED_KEY = "tritoncore.max_unfinished_requests"
 CONCURRENT_GENERATIONS = 64
+_DEFAULTS = {
+    # The rest wait in the server's queue, under its limits and priorities.
+    "generate": {"tritoncore.max_unfinished_requests": str(CONCURRENT_GENERATIONS)},
+    # The backend cuts a batch by its tokens, which the server's tuner cannot see.
+    **{task: {"tritoncore.tune": "off"} for task in ("embed", "rerank", "classify")},
+}
 
 
 @dataclass(frozen=True)
@@ -81,9 +86,8 @@ def complete(model: ModelContext, task: str, hub_name: str) -> None:
         config.parameters[HUB_NAME_KEY].string_value = hub_name
     if task == "generate":
         config.model_transaction_policy.decoupled = True
-        # The rest wait in the server's queue, under its limits and priorities.
-        limit = parameter(config, _UNFINISHED_KEY) or str(CONCURRENT_GENERATIONS)
-        config.parameters[_UNFINISHED_KEY].string_value = limit
+    for key, value in _DEFAULTS.get(task, {}).items():
+        config.parameters[key].string_value = parameter(config, key) or value
     if signature.max_batch_size and config.HasField("max_batch_size") and not config.max_batch_size:
         raise invalid(f"the task '{task}' takes rows, so max_batch_size must be 1 or more")
     listed = {each.name for each in config.input}
