@@ -26,7 +26,7 @@ def recoded(container, codec, rate=44100, layout="stereo", times=1):
 
 @pytest.fixture(scope="module")
 def transcribe(serve):
-    create = client_of(serve(f"hf:{WHISPER}")).audio.transcriptions.create
+    create = client_of(serve(f"hf:{WHISPER}", "--cpu-budget=1")).audio.transcriptions.create
     return lambda file=SPEECH, **options: create(model=WHISPER, file=file, **options)
 
 
@@ -46,6 +46,7 @@ def test_the_text_is_the_pipelines(transcribe, library):
     assert "this is a test" in text.lower()
 
 
+@pytest.mark.slow
 def test_audio_longer_than_a_window(transcribe, library):
     file = recoded("flac", "flac", 16000, "mono", times=6)
     answer = transcribe(file, response_format="verbose_json")

@@ -61,7 +61,9 @@ def server(serve, tmp_path_factory):
     tokenizer = f'parameters {{ key: "tokenizer" value {{ string_value: "{folder_of(SMOLLM)}" }} }}'
     write_model(repository, "parrot", *config, tokenizer, files={"script.py": PARROT})
     write_model(repository, "mute", *config, files={"script.py": PARROT})
-    return serve(*(f"hf:{name}" for name in (SMOLLM, MINILM, RERANKER)), beside=repository)
+    return serve(
+        *(f"hf:{name}" for name in (SMOLLM, MINILM, RERANKER)), "--cpu-budget=1", beside=repository
+    )
 
 
 @pytest.fixture(scope="module")
