@@ -9,10 +9,11 @@ from tests.support.repository import gives, write_model
 from tritoncore import Server, ServingError
 
 
-def classifier(labels, key_type, ending):
+def classifier(labels, key_type, ending, precision=onnx.TensorProto.FLOAT):
     model = parse(f"""g (float[?,3] x) => (int64[?] label, float[1] scores) {{
         label = ArgMax<axis=1, keepdims=0>(x)
-        probabilities = Softmax<axis=1>(x)
+        cast = Cast<to={precision}>(x)
+        probabilities = Softmax<axis=1>(cast)
         {ending.replace("ZIP", f"ai.onnx.ml.ZipMap<{labels}>(probabilities)")}
     }}""")
     row = onnx.helper.make_map_type_proto(key_type, onnx.helper.make_tensor_type_proto(1, []))
@@ -23,6 +24,9 @@ def classifier(labels, key_type, ending):
 CLASSIFIERS = {
     "numbers": classifier("classlabels_int64s = [5, 6, 7]", 7, "scores = ZIP"),
     "words": classifier('classlabels_strings = ["a", "b", "c"]', 8, "scores = ZIP"),
+    "doubles": classifier(
+        "classlabels_int64s = [5, 6, 7]", 7, "scores = ZIP", onnx.TensorProto.DOUBLE
+    ),
     "renamed": classifier("classlabels_int64s = [5, 6, 7]", 7, "z = ZIP scores = Identity(z)"),
 }
 LOWER = 'g (string[1] x) => (string[1] y) { y = StringNormalizer<case_change_action="LOWER">(x) }'

@@ -23,7 +23,8 @@ MARKS = b"ZipMap", b"StringNormalizer"
 """A model whose nodes mention neither needs no edit."""
 
 _FLOAT = 1
-_STRING_ATTRIBUTE = 3
+_INT_ATTRIBUTE, _STRING_ATTRIBUTE = 2, 3
+_FIRST_CAST_OPSET = 6
 # Each field is "name:number:type", with a star if it is repeated.
 _SCHEMA = {
     "Model": "graph:7:Graph opset_import:8:Opset* functions:25:Function*",
@@ -33,8 +34,8 @@ _SCHEMA = {
     "value_info:13:Value* sparse_initializer:15:Sparse*",
     "Node": "input:1:string* output:2:string* op_type:4:string attribute:5:Attribute* "
     "domain:7:string",
-    "Attribute": "name:1:string s:4:bytes t:5:Tensor g:6:Graph ints:8:int64* strings:9:bytes* "
-    "tensors:10:Tensor* graphs:11:Graph* type:20:int32",
+    "Attribute": "name:1:string i:3:int64 s:4:bytes t:5:Tensor g:6:Graph ints:8:int64* "
+    "strings:9:bytes* tensors:10:Tensor* graphs:11:Graph* type:20:int32",
     "Tensor": "raw_data:9:bytes external_data:13:Entry* data_location:14:int32",
     "Sparse": "values:1:Tensor indices:2:Tensor",
     "Entry": "key:1:string value:2:string",
@@ -69,6 +70,7 @@ Model = _model_class()
 def serve_probabilities(model: Any) -> bool:
     """Turns each output that a `ZipMap` makes into the tensor that it was made from."""
     graph, is_edited = model.graph, False
+    opsets = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
     makers = {name: node for node in graph.node for name in node.output}
     for output in graph.output:
         names = [output.name]
@@ -81,6 +83,9 @@ def serve_probabilities(model: Any) -> bool:
         classes = sum(len(each.ints) + len(each.strings) for each in node.attribute)
         node.op_type, node.domain, is_edited = "Identity", "", True
         del node.attribute[:]
+        if min(opsets, default=_FIRST_CAST_OPSET) >= _FIRST_CAST_OPSET:
+            node.op_type = "Cast"  # A model that was fitted on doubles gives doubles.
+            node.attribute.add(name="to", type=_INT_ATTRIBUTE, i=_FLOAT)
         for value in [value for value in graph.value_info if value.name in names]:
             graph.value_info.remove(value)
         output.ClearField("type")
@@ -90,7 +95,7 @@ def serve_probabilities(model: Any) -> bool:
         if graph.input and (given := graph.input[0].type.tensor_type.shape.dim):
             rows.dim_param = given[0].dim_param
         tensor.shape.dim.add(dim_value=classes)
-    if is_edited and not any(each.domain in ("", "ai.onnx") for each in model.opset_import):
+    if is_edited and not opsets:
         model.opset_import.add(domain="", version=13)
     return is_edited
 
