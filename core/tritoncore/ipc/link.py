@@ -175,6 +175,7 @@ class Link:
             pass
         self._stop()
         self.bytes_read = self._bytes_written - self._process.count_unread()
+        del self._frames  # Its buffer is large, and this object waits for the collector.
         self._unsent.clear()
         self._held.clear()
         self._lent.clear()
