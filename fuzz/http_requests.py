@@ -24,7 +24,7 @@ with atheris.instrument_imports(include=["tritoncore_frontends", "tritoncore.ten
     from tritoncore_frontends.common.access import Access, Restriction
     from tritoncore_frontends.common.compression import Inflation
     from tritoncore_frontends.common.limits import Limits
-    from tritoncore_frontends.http.connection import Connection
+    from tritoncore_frontends.http.connection import Connection, Turn
     from tritoncore_frontends.http.content_coding import choose_coding
     from tritoncore_frontends.http.exchange import Endpoint
     from tritoncore_frontends.http.port import Port
@@ -129,7 +129,7 @@ async def open_port(repository: str) -> Port:
 
 async def feed(data: bytes) -> None:
     """A bar marks where one read ends and the next begins."""
-    connection = Connection(port, memoryview(bytearray(4096)), lambda *_: None)
+    connection = Connection(port, Turn(), lambda *_: None)
     connection.connection_made(Sink())
     for piece in filter(None, data.split(b"|")):
         while piece:
@@ -137,8 +137,9 @@ async def feed(data: bytes) -> None:
             count = min(len(room), len(piece))
             room[:count], piece = piece[:count], piece[count:]
             connection.buffer_updated(count)
+            await asyncio.sleep(0)
     connection.connection_lost(None)
-    assert port.server.runtime.held_bytes == 0
+    assert port.server.runtime.budget.held == 0
 
 
 def try_connection(data: bytes) -> None:

@@ -159,6 +159,14 @@ def test_http_1_0_may_keep_its_connection(server):
             assert wire.head()[1]["Connection"] == "keep-alive"
 
 
+def test_a_probe_that_closes_its_sending_half_is_answered(server):
+    for _ in range(50):
+        with Wire(server) as wire:
+            wire.send(LIVE)
+            wire.socket.shutdown(socket.SHUT_WR)
+            assert (wire.response()[0], wire.file.read()) == (200, b"")
+
+
 def test_expect_continue(server):
     with Wire(server) as wire:
         wire.send(raw_request(b"ok", "Expect: 100-continue")[:-2])

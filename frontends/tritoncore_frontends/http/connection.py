@@ -4,6 +4,10 @@ uvicorn's own protocol gives each request a scope, an event, a task and a timer,
 response in two pieces. That costs more than a small inference does, so here `reader` only collects
 an `Exchange`, and its route decides how to run. Requests on a connection are answered one at a
 time and in order, and never from inside a parser callback.
+
+A turn of the loop first reads all its connections, and only then starts their requests. Small
+answers are likewise all encoded, and then all written. Going back and forth between the kernel and
+the handlers costs a seventh more.
 """
 
 import asyncio
@@ -19,20 +23,41 @@ from tritoncore_frontends.http.port import Port
 from tritoncore_frontends.http.reader import Reader
 from tritoncore_frontends.http.socket_exchange import SocketExchange
 
+_READ_BYTES = 64 << 10
 # How long a refused client may fall silent, and go on sending, before its connection is closed.
 _LINGER_SECS = 2
 _MAX_LINGER_SECS = 30
+
+
+class Turn:
+    """What one listener's connections share."""
+
+    def __init__(self) -> None:
+        self.read_buffer = memoryview(bytearray(_READ_BYTES))
+        """Each takes its bytes out of it before the next reads."""
+        self._loop = asyncio.get_running_loop()
+        self._due: list[Connection] = []
+
+    def end_with(self, connection: "Connection") -> None:
+        if not self._due:
+            self._loop.call_soon(self._end)
+        self._due.append(connection)
+
+    def _end(self) -> None:
+        due, self._due = self._due, []
+        for connection in due:
+            connection.catch_up()
 
 
 class Connection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(
-        self, port: Port, read_buffer: memoryview, on_change: Callable[["Connection", bool], None]
+        self, port: Port, turn: Turn, on_change: Callable[["Connection", bool], None]
     ) -> None:
-        """`read_buffer` may be shared. `on_change` is told when it opens and when it closes."""
+        """`on_change` is told when it opens and when it closes."""
         self.port = port
-        self.read_buffer = read_buffer
+        self.read_buffer = turn.read_buffer
         self.loop = asyncio.get_running_loop()
         self.current: SocketExchange | None = None
         """The request that is being answered."""
@@ -41,11 +66,14 @@ class Connection(asyncio.BufferedProtocol):
         self.writable = asyncio.Event()
         self.writable.set()
         self._on_change = on_change
+        self._turn = turn
+        self._answer = b""
+        """The current request's, to be written at the end of the turn."""
         self._reader = Reader(self)
         self._unread: SocketExchange | None = None
         """An answered request, whose bytes stay held until the client has taken them."""
         self._refused_at = 0.0
-        self._advancing = self._read_paused = False
+        self._read_paused = False
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
 
@@ -69,7 +97,21 @@ class Connection(asyncio.BufferedProtocol):
             self._reader.read(nbytes)
         except ServingError as error:
             self._refuse(error)
-        self._advance()
+        if len(self.waiting) > 1:
+            self.catch_up()  # The loop would read on, and this stops it.
+        elif self.waiting:
+            self._turn.end_with(self)
+
+    def eof_received(self) -> bool:
+        """A request that came with the end gets a turn, in which a quick one is answered."""
+
+        def close() -> None:
+            self.catch_up()
+            self.transport.close()
+
+        self.catch_up()
+        self.loop.call_soon(close)
+        return not self.transport.get_extra_info("sslcontext")
 
     def pause_writing(self) -> None:
         self.writable.clear()
@@ -82,7 +124,7 @@ class Connection(asyncio.BufferedProtocol):
         if self._unread is not None:
             self._unread.drop_body()
             self._unread = None
-        self.loop.call_soon(self._advance)
+        self._turn.end_with(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.writable.set()
@@ -109,13 +151,20 @@ class Connection(asyncio.BufferedProtocol):
         self.read_deadline = 0
         self.waiting.append(exchange)
 
-    def _advance(self) -> None:
+    def answer_soon(self, response: bytes) -> None:
+        self._answer = response
+        self._turn.end_with(self)
+
+    def catch_up(self) -> None:
+        """Writes the answer that is due, and starts the next request."""
+        if self._answer and self.current is not None:
+            answer, self._answer = self._answer, b""
+            self.write(answer)
+            self.finish(self.current)
         waiting = self.waiting
-        self._advancing = True
-        while waiting and self.current is None and self.writable.is_set():
+        if waiting and self.current is None and self.writable.is_set():
             exchange = self.current = waiting.popleft()
             exchange.dispatch()
-        self._advancing = False
         if bool(waiting) != self._read_paused and not self.transport.is_closing():
             self._read_paused = bool(waiting)
             (self.transport.pause_reading if waiting else self.transport.resume_reading)()
@@ -134,9 +183,9 @@ class Connection(asyncio.BufferedProtocol):
             else:
                 self._unread = exchange
         if exchange.keep_alive:
-            if self.waiting and not self._advancing:
+            if self.waiting:
                 # The engine may be the caller, and must not be entered again from its own callback.
-                self.loop.call_soon(self._advance)
+                self._turn.end_with(self)
         elif exchange.refusal is None:
             self.close()
         else:
@@ -197,7 +246,8 @@ class Connection(asyncio.BufferedProtocol):
             self.expect_data_within(remaining)
         elif self._reader.in_head or self._reader.incoming is not None:
             self._refuse(self.port.timed_out("headers" if self._reader.in_head else "body"))
-            self._advance()
+            self.catch_up()
+            self.catch_up()  # The first made the refusal, and this writes it.
             self.shutdown()
         elif self.current is None and not self.waiting:
             self.close()

@@ -8,10 +8,9 @@ from contextlib import asynccontextmanager, suppress
 
 from tritoncore.errors import Code, ServingError
 from tritoncore_frontends.common.listening import BACKLOG, address_text, listening_sockets
-from tritoncore_frontends.http.connection import Connection
+from tritoncore_frontends.http.connection import Connection, Turn
 from tritoncore_frontends.http.port import Port
 
-_READ_BYTES = 64 << 10
 _SHUTDOWN_PATIENCE_SECS = 5
 
 
@@ -35,11 +34,10 @@ async def serve_directly(
 ) -> AsyncIterator[None]:
     """On leaving, responses that are on their way may finish."""
     connections = _Connections()
-    # Every connection reads into it, and has taken out its bytes before the next does.
-    read_buffer = memoryview(bytearray(_READ_BYTES))
+    turn = Turn()
     servers = [
         await asyncio.get_running_loop().create_server(
-            lambda: Connection(port, read_buffer, connections.note),
+            lambda: Connection(port, turn, connections.note),
             sock=each,
             backlog=BACKLOG,
             ssl=tls,

@@ -35,16 +35,16 @@ class SocketExchange(Exchange):
             return
         size = sum(map(len, parts))
         head = b"%b%bContent-Length: %d\r\n\r\n" % (self._opening(status), headers, size)
-        transport = self._connection.transport
-        if transport.is_closing():
-            pass
-        elif self.method == b"HEAD":
-            transport.write(head)
-        elif size < _JOIN_BELOW:
-            transport.write(b"".join([head, *parts]))
-        else:
-            transport.writelines([head, *parts])
-        self._connection.finish(self)
+        connection = self._connection
+        if self.method == b"HEAD":
+            parts, size = (), 0
+        if size < _JOIN_BELOW:
+            self.is_open, self.on_disconnect = False, None
+            connection.answer_soon(b"".join([head, *parts]))
+            return
+        if not connection.transport.is_closing():
+            connection.transport.writelines([head, *parts])
+        connection.finish(self)
 
     def begin(self, status: int, headers: bytes) -> None:
         self.started = True
