@@ -111,7 +111,7 @@ class Engine:
                 self.model(name, version).stats.record_failure("REJECTED", 0)
             raise shutting_down()
         try:
-            model = self.repository.find(name, version, namespace)
+            model = self.repository.choose(name, version, namespace, request.sequence_id)
         except ServingError:
             proceed = partial(self._accept_loaded, request, on_response, window, callers, namespace)
             call = self.runtime.waiting.wait(
@@ -131,7 +131,8 @@ class Engine:
         namespace: str | None,
         waiting_since: int,
     ) -> Job:
-        model = self.repository.find(request.model_name, request.model_version, namespace)
+        name, version = request.model_name, request.model_version
+        model = self.repository.choose(name, version, namespace, request.sequence_id)
         return model.accept(request, on_response, window, callers, waiting_since)
 
     def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:

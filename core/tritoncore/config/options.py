@@ -14,6 +14,7 @@ from tritoncore.settings import Settings
 
 PREFIX = "tritoncore."
 _SWITCHES = {"true": True, "1": True, "false": False, "0": False, "on": True, "off": False}
+TRAFFIC = f"{PREFIX}traffic"
 
 T = TypeVar("T")
 
@@ -60,6 +61,20 @@ def _split_pairs(text: str) -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in pairs}
 
 
+def _split_shares(text: str) -> tuple[tuple[int, float], ...]:
+    pairs = (each.split(":") for each in split_names(text))
+    return tuple((int(version), float(share.removesuffix("%"))) for version, share in pairs)
+
+
+def _are_percentages(shares: tuple[tuple[int, float], ...]) -> bool:
+    values = dict(shares).values()
+    # Thirds are written 33.33.
+    return len(values) == len(shares) and abs(sum(values) - 100) < 0.11 and min(values) >= 0
+
+
+_SHARES = Option(
+    'VERSION:PERCENT pairs that add up to 100, such as "1:90,2:10"', _split_shares, _are_percentages
+)
 PROCESSES = ("shared", "own", "server")
 _PROCESS = Option("shared, own or server", str.lower, PROCESSES.__contains__)
 _MILLISECONDS = Option("a number of milliseconds above 0", float, lambda value: 0 < value < 1e9)
@@ -85,6 +100,8 @@ class ModelOptions:
     cut_back: Annotated[Mapping[str, str], _CUT_OUTPUTS] = field(default_factory=dict)
     """The input whose length each output follows; empty for the first that is padded."""
     split_requests: Annotated[bool, Option.switch()] = False
+    traffic: Annotated[tuple[tuple[int, float], ...], _SHARES] = ()
+    """Each version, with its percentage of the requests that name none."""
     any_rank: Annotated[tuple[str, ...], _TENSOR_NAMES] = ()
     process: Annotated[str, _PROCESS] = ""
     """Empty for the backend's default."""
@@ -115,6 +132,10 @@ def is_tuned(config: ModelConfig, options: ModelOptions) -> bool:
         # Its `execute` may return long before its work is done.
         and not config.model_transaction_policy.decoupled
     )
+
+
+def traffic_of(config: ModelConfig) -> dict[int, float]:
+    return dict(_SHARES.read(config, TRAFFIC)) if TRAFFIC in config.parameters else {}
 
 
 def declared_options(options: type) -> dict[str, Option]:

@@ -67,7 +67,7 @@ class Catalog:
             self.caller_is_loading = False
 
     def find(self, name: str, version: str = "", namespace: str | None = None) -> ServedModel:
-        """On the path of every request. `namespace` is the caller's, which is tried first."""
+        """`namespace` is the caller's, which is tried first."""
         try:
             return self._by_name[name][namespace or ""].routes[version]
         except KeyError:
@@ -77,12 +77,30 @@ class Catalog:
             return model
         raise entry.refusal(version)
 
+    def choose(
+        self, name: str, version: str, namespace: str | None, sequence_id: int | str
+    ) -> ServedModel:
+        """Like `find`, but follows a split of traffic. On the path of every request."""
+        try:
+            entry = self._by_name[name][namespace or ""]
+            if entry.split is None:
+                return entry.routes[version]
+        except KeyError:
+            pass
+        split = self.resolve(name, namespace).split
+        if split and not _plain(version):
+            return split.choose(sequence_id)
+        return self.find(name, version, namespace)
+
     def find_sequence(
         self, name: str, version: str, namespace: str | None, sequence_id: int | str
     ) -> ServedModel | None:
         """The copy where a sequence is open, which may no longer be the one for new requests."""
         if name in self._by_name:
-            for model in self.resolve(name, namespace).copies():
+            entry = self.resolve(name, namespace)
+            # An id that was started again may still be open in the version that it had before.
+            likely = [entry.split.choose(sequence_id)] if entry.split else []
+            for model in likely + entry.copies():
                 if _plain(version) in ("", model.version) and model.continues(sequence_id):
                     return model
         return None

@@ -9,6 +9,7 @@ from tritoncore.errors import Code, ServingError
 from tritoncore.repository.changes import changed_paths
 from tritoncore.repository.progress import Progress
 from tritoncore.repository.revision import Revision
+from tritoncore.repository.traffic import Split
 from tritoncore.repository.version import LoadedVersion
 from tritoncore.scheduling import ServedModel
 from tritoncore.sources import Fingerprint
@@ -41,6 +42,8 @@ class Entry:
         self.versions: dict[int, LoadedVersion] = {}
         self.routes: dict[str, ServedModel] = {}
         """By version; "" leads to the one for requests that name none."""
+        self.split: Split | None = None
+        """If there is one, it chooses for those requests instead."""
         self.retiring: dict[LoadedVersion, asyncio.Task[None]] = {}
         self._unloaded: set[int] = set()
         self._step_problem = ""
@@ -130,12 +133,21 @@ class Entry:
         return is_news
 
     def _route(self) -> None:
+        self.split = None
         if not self.versions or self._step_problem or self.revision is None:
             self.routes = {}
             return
         self.routes = {str(n): copy.served for n, copy in sorted(self.versions.items())}
+        shares = {
+            self.versions[number].served: share
+            for number, share in sorted(self.revision.options.traffic)
+            if share and number in self.versions
+        }
+        if shares:
+            self.split = Split(shares)
+            self.routes[""] = self.split.main
         # After a rollback, a higher version may be loaded only because an ensemble pins it.
-        if newest := self.versions.get(max(self.revision.versions)):
+        elif newest := self.versions.get(max(self.revision.versions)):
             self.routes[""] = newest.served
 
     def refusal(self, version: str) -> ServingError:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tritoncore.config.options import TRAFFIC, traffic_of
+from tritoncore.config.problems import config_error
 from tritoncore.config.schema import ModelConfig
 from tritoncore.config.source import decode_text
 from tritoncore.errors import Code, ServingError, invalid
@@ -38,6 +40,11 @@ class FileStamp(NamedTuple):
     size: int
     modified_ns: int
     changed_ns: int
+
+
+def stamp(status: os.stat_result) -> FileStamp:
+    # The change time catches a copy that preserved the size and modification time.
+    return FileStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def model_names(repository: Path) -> list[str]:
@@ -76,7 +83,15 @@ def version_file_names(folder: Path) -> list[str]:
 
 
 def select_versions(config: ModelConfig, available: Sequence[int]) -> list[int]:
-    """The versions that the config's policy asks for, in rising order."""
+    """The versions that the config's policy or its split of traffic asks for, in rising order."""
+    chosen, split = _by_policy(config, available), traffic_of(config)
+    if absent := sorted(split.keys() - {*available, *chosen}):
+        message = f"'{TRAFFIC}' names version {absent[0]}, but the folder has {list(available)}"
+        raise config_error(("parameters", TRAFFIC), message, "add that version, or take it out")
+    return sorted({*chosen, *split})
+
+
+def _by_policy(config: ModelConfig, available: Sequence[int]) -> list[int]:
     policy = config.version_policy
     if not available and config.HasField("ensemble_scheduling"):
         # Git and object stores drop an ensemble's version folder, because it is empty.
@@ -165,9 +180,7 @@ def _stamps(folder: Path, prefix: str, above: frozenset[object]) -> Iterator[tup
                 yield path + "/", None
                 yield from _stamps(Path(entry.path), path + "/", above | {real})
             else:
-                # The change time catches a copy that preserved the size and modification time.
-                status = entry.stat()
-                yield path, FileStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                yield path, stamp(entry.stat())
         except OSError:
             # A dangling link, or a file that is going. If it matters, the load will say so.
             yield path, None

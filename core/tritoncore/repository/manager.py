@@ -56,6 +56,7 @@ class Repository:
             ],
         )
         self.find = self._catalog.find
+        self.choose = self._catalog.choose
         self.find_sequence = self._catalog.find_sequence
 
     @property

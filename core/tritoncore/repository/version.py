@@ -4,6 +4,7 @@ import asyncio
 import time
 from copy import deepcopy
 
+from tritoncore.config.options import TRAFFIC
 from tritoncore.config.schema import ModelConfig
 from tritoncore.repository import folders, warmup
 from tritoncore.repository.backend_model import BackendModel, Removal
@@ -28,7 +29,7 @@ class LoadedVersion:
         self._draining: asyncio.Task[None] | None = None
 
     def can_become(self, revision: Revision) -> bool:
-        """Whether it differs from `revision` in no more than its instances and version policy."""
+        """Whether it differs from `revision` only in instances, versions and their shares."""
         return (
             self.served.ready
             and not self._is_regrouping
@@ -57,9 +58,13 @@ class LoadedVersion:
         return removals
 
     def take_policy(self, revision: Revision) -> None:
-        if revision.config.version_policy != self.served.config.version_policy:
-            config = deepcopy(self.served.config)
-            config.version_policy.CopyFrom(revision.config.version_policy)
+        """Its config shows the revision's choice of versions, and their shares."""
+        config = deepcopy(self.served.config)
+        config.version_policy.CopyFrom(revision.config.version_policy)
+        config.parameters.pop(TRAFFIC, None)
+        if TRAFFIC in revision.config.parameters:
+            config.parameters[TRAFFIC].CopyFrom(revision.config.parameters[TRAFFIC])
+        if config != self.served.config:
             self.served.config = config
 
     def start_draining(self, timeout: float) -> None:
@@ -127,4 +132,5 @@ def _fixed_part(config: ModelConfig) -> ModelConfig:
     config = deepcopy(config)
     config.ClearField("instance_group")
     config.ClearField("version_policy")
+    config.parameters.pop(TRAFFIC, None)
     return config

@@ -43,6 +43,11 @@ class Models(Protocol):
 
     def find(self, name: str, version: str, namespace: str | None) -> Model: ...
 
+    def choose(
+        self, name: str, version: str, namespace: str | None, sequence_id: int | str
+    ) -> Model:
+        """For a request: unlike `find`, it follows a split of traffic."""
+
     def find_sequence(
         self, name: str, version: str, namespace: str | None, sequence_id: int | str
     ) -> Model | None: ...

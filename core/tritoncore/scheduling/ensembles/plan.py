@@ -37,13 +37,22 @@ class Step:
 
     def find(self, sequence_id: int | str = 0) -> Model:
         """By name each time, so that a reloaded model takes over at once."""
-        models, namespace = self.runtime.models, self.namespace
-        if sequence_id:
-            # The ensemble may have pinned another version when the sequence began.
-            for version in dict.fromkeys([self.version, ""]):
-                if model := models.find_sequence(self.model, version, namespace, sequence_id):
-                    return model
-        return models.find(self.model, self.version, namespace)
+        open_in = self._continuing(sequence_id) if sequence_id else None
+        return open_in or self.runtime.models.find(self.model, self.version, self.namespace)
+
+    def _choose(self, job: Job) -> Model:
+        sequence_id = job.sequence_id
+        if sequence_id and not job.sequence_start and (open_in := self._continuing(sequence_id)):
+            return open_in
+        return self.runtime.models.choose(self.model, self.version, self.namespace, sequence_id)
+
+    def _continuing(self, sequence_id: int | str) -> Model | None:
+        models = self.runtime.models
+        # The ensemble may have pinned another version when the sequence began.
+        for version in dict.fromkeys([self.version, ""]):
+            if model := models.find_sequence(self.model, version, self.namespace, sequence_id):
+                return model
+        return None
 
     def call(
         self,
@@ -84,11 +93,11 @@ class Step:
         )
         try:
             try:
-                model = self.find(0 if job.sequence_start else job.sequence_id)
+                model = self._choose(job)
             except ServingError:
 
                 def proceed(since: int) -> Job | None:
-                    return self._submit(self.find(), job, window, request, on_response, since)
+                    return self._submit(self._choose(job), job, window, request, on_response, since)
 
                 waiting, models = self.runtime.waiting, self.runtime.models
                 if call := waiting.wait(models, request, proceed, on_response, (job,)):
