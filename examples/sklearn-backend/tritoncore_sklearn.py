@@ -10,6 +10,7 @@ import skops.io
 from tritoncore import backend as api
 
 API_VERSION = 1
+FILE_SUFFIXES = (".skops",)
 METHODS = ("predict", "predict_proba", "decision_function", "transform")
 CONFIG_TYPES = {dtype: number for number, dtype in api.CONFIG_DTYPES.items()}
 
