@@ -66,6 +66,13 @@ class Route:
     """The name by which `--http-restricted-api` guards it: one of the server's, or a new one."""
     describe_error: Callable[[int, str], tuple[int, object]] | None = None
     """Given a refusal's status and message, returns the status and JSON document to send."""
+    summary: str = ""
+    """This and the rest are for /openapi.json. An app with an `openapi()` describes itself."""
+    body: Any = None
+    """The type of the request's body: any that msgspec knows, such as a Struct or a dataclass."""
+    body_media_type: str = "application/json"
+    answer: Any = None
+    """The type of the response's JSON."""
 
 
 class ModelView(Protocol):
@@ -103,6 +110,12 @@ class Control(Protocol):
         """What limits a model and any steps that it has; without a name, every model."""
 
     async def index(self, ready_only: bool = False) -> list[dict[str, str]]: ...
+
+    async def model_status(self) -> list[dict[str, Any]]:
+        """The index's rows of what has been asked for, with devices and counts, for the page."""
+
+    def device_use(self) -> list[dict[str, Any]]:
+        """How busy and how full the CPUs and each GPU are. It blocks, so call it on a thread."""
 
     async def load_model(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
@@ -185,3 +198,8 @@ class ServerApi(Protocol):
 
     def add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         """Adds a series to the metrics page. `read` is called on the thread that renders it."""
+
+    def add_counter(
+        self, name: str, description: str, read: Callable[[], list[tuple[dict[str, str], int]]]
+    ) -> None:
+        """Like `add_gauge`, but `read` gives the labels and the count of each of its series."""

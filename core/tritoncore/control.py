@@ -6,7 +6,7 @@ from typing import Any
 
 from tritoncore import logs
 from tritoncore.errors import shutting_down
-from tritoncore.metrics import Metrics, reports
+from tritoncore.metrics import Metrics, findings, reports
 from tritoncore.metrics.tracing import Tracer
 from tritoncore.repository import Repository
 from tritoncore.scheduling.facts import facts_of
@@ -58,10 +58,20 @@ class EngineControl:
 
     def explain(self, name: str = "", version: str = "") -> list[dict[str, Any]]:
         models = self._repository.find(name, version).parts() if name else self._repository.models()
-        return [facts_of(each) for each in dict.fromkeys(models) if isinstance(each, ServedModel)]
+        facts = [facts_of(each) for each in dict.fromkeys(models) if isinstance(each, ServedModel)]
+        if name:
+            for each in facts:
+                each["findings"] = findings.explain(each | {"watched_secs": None}, facts)
+        return facts
 
     async def index(self, ready_only: bool = False) -> list[dict[str, str]]:
         return await self._repository.index(ready_only)
+
+    async def model_status(self) -> list[dict[str, Any]]:
+        return await self._repository.status()
+
+    def device_use(self) -> list[dict[str, Any]]:
+        return self._metrics.device_use()
 
     async def load_model(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None

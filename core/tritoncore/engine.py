@@ -18,6 +18,7 @@ from tritoncore.devices.gpus import inventory
 from tritoncore.errors import ServingError, shutting_down
 from tritoncore.messages import Call, InferRequest, InferResponse, OnResponse, Window
 from tritoncore.metrics import Metrics
+from tritoncore.metrics.registry import Series
 from tritoncore.metrics.tracing import Tracer
 from tritoncore.repository import Repository
 from tritoncore.scheduling import Runtime, ServedModel
@@ -189,6 +190,9 @@ class Engine:
 
     def add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         self.metrics.watch(name, description, read)
+
+    def add_counter(self, name: str, description: str, read: Callable[[], Series]) -> None:
+        self.metrics.watch_series(name, "counter", description, read)
 
     async def start(self) -> None:
         logger.info("%s", (await asyncio.to_thread(inventory)).describe())

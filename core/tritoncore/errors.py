@@ -16,6 +16,7 @@ class Code(Enum):
     CANCELLED = "CANCELLED"
     PERMISSION_DENIED = "PERMISSION_DENIED"
     TOO_LARGE = "TOO_LARGE"
+    UNAUTHENTICATED = "UNAUTHENTICATED"
 
 
 class ServingError(Exception):

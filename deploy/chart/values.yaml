@@ -13,6 +13,12 @@ models:
   # A volume source, mounted read-only at /models: {persistentVolumeClaim: {claimName: models}}
   volume: {}
 
+# A Secret whose entry `key` holds API keys, one on each line. Both ports then require one of them.
+# Pods follow changes to the Secret without a restart.
+apiKeys:
+  secretName: ""
+  key: keys
+
 # More flags for `tritoncore serve`.
 args: []
 env: []

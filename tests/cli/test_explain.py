@@ -8,8 +8,9 @@ import pytest
 from tests.scheduling.rig import TENSORS, instances, step
 from tests.support.process import ServerProcess, free_ports
 from tests.support.repository import parameter, write_model
-from tritoncore.cli import findings, main
+from tritoncore.cli import main
 from tritoncore.cli.explain import _since
+from tritoncore.metrics import findings
 
 SLEEPS = """
 import time

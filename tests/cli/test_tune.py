@@ -12,8 +12,8 @@ from tritoncore.cli import main
 from tritoncore.cli.tune_report import chart, config_lines, table
 from tritoncore.cli.tune_samples import make_samples, read_samples
 from tritoncore.cli.tune_search import Point, Setting, best_of
-from tritoncore.cli.units import duration
 from tritoncore.config import ModelConfig, read_config
+from tritoncore.metrics.units import duration
 
 WAITS = """
 import time

@@ -160,6 +160,16 @@ def test_chart_refuses_values_that_cannot_work(helm, values, message):
     assert message in helm("template", values=values).stderr
 
 
+def test_api_keys_come_from_a_mounted_secret(helm):
+    values = VALUES["bucket"] | {"apiKeys": {"secretName": "clients", "key": "1"}}
+    text = helm("template", "--show-only=templates/deployment.yaml", values=values).stdout
+    pod = yaml.safe_load(text)["spec"]["template"]["spec"]
+    mount, volume = pod["containers"][0]["volumeMounts"][-1], pod["volumes"][-1]
+    assert f"--api-key-file={mount['mountPath']}/keys" in pod["containers"][0]["args"]
+    assert (mount["name"], "subPath" in mount) == (volume["name"], False)
+    assert volume["secret"] == {"secretName": "clients", "items": [{"key": "1", "path": "keys"}]}
+
+
 def test_default_release_meets_the_restricted_pod_standard(install):
     deployment = install("bucket", VALUES["bucket"])
     (container,) = deployment["template"]["spec"]["containers"]

@@ -11,6 +11,7 @@ from tritoncore.cli.parser import Parser
 
 _COMMANDS = {
     "serve": "Serve a model repository. Takes the flags of tritonserver.",
+    "dev": "Serve models while you write them: they reload on save, and breakpoint() works.",
     "check": "Find the mistakes in a repository, a model's folder or a config file.",
     "explain": "Ask a running server where its models' time goes, and what would help.",
     "tune": "Choose a model's instances and threads, by trying them under load.",
@@ -23,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not arguments or arguments[0] not in _COMMANDS:
         return _explain(arguments)
     name = arguments.pop(0)
-    if name == "serve":
+    if name in ("serve", "dev"):
         # Until the server is there to be stopped there is nothing to clean up.
         for number in stop_signals():
             signal.signal(number, lambda *_: os._exit(0))

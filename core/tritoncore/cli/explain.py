@@ -10,9 +10,9 @@ from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import Request, urlopen
 
-from tritoncore.cli.findings import explain
-from tritoncore.cli.units import duration
 from tritoncore.config.problems import printable
+from tritoncore.metrics.findings import explain
+from tritoncore.metrics.units import duration
 
 _TIMEOUT_SECS = 10
 

@@ -4,11 +4,11 @@ import argparse
 import asyncio
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import cache
 from importlib import metadata
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, TypeAlias
 
 import uvloop
 
@@ -24,6 +24,9 @@ from tritoncore.log_writer import LogWriter
 from tritoncore.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+Companion: TypeAlias = Callable[[Engine, Mapping[str, str]], Awaitable[None]]
+"""Runs from the end of start-up until shutdown. It is given each frontend's address."""
 
 _TRITONS_NAMES = {
     "grpc": "GRPCInferenceService",
@@ -56,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="*",
         metavar="SOURCE",
-        help="What to serve: all that --model-repository takes, such as a folder or hf:OWNER/NAME.",
+        help="What to serve: a folder of models, a model file, hf:OWNER/NAME or a bucket.",
     )
     add_core_flags(parser)
     for frontend in _frontends().values():
@@ -64,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_legacy_flags(parser)
 
 
-def run(options: argparse.Namespace) -> NoReturn:
+def run(options: argparse.Namespace, companion: Companion | None = None) -> NoReturn:
     try:
         settings = core_settings(options)
         log = logs.start_logging(log_settings(options))
@@ -78,7 +81,7 @@ def run(options: argparse.Namespace) -> NoReturn:
     loop = uvloop.new_event_loop()
     shutdown = process.Shutdown(loop, settings.exit_timeout_secs)
     try:
-        loop.run_until_complete(_serve(settings, options, shutdown, log))
+        loop.run_until_complete(_serve(settings, options, shutdown, log, companion))
     except (ServingError, OSError) as error:
         shutdown.fail()
         _report(error)
@@ -98,7 +101,11 @@ def _report(error: Exception) -> None:
 
 
 async def _serve(
-    settings: Settings, options: argparse.Namespace, shutdown: process.Shutdown, log: LogWriter
+    settings: Settings,
+    options: argparse.Namespace,
+    shutdown: process.Shutdown,
+    log: LogWriter,
+    companion: Companion | None,
 ) -> None:
     engine = Engine(settings)
     engine.metrics.watch_series(
@@ -117,7 +124,7 @@ async def _serve(
             raise invalid("nothing could be served: --allow-http and --allow-grpc are both false")
         process.freeze_existing_objects()
 
-        starting = asyncio.create_task(_start(engine, addresses))
+        starting = asyncio.create_task(_start(engine, addresses, companion))
         signalled = asyncio.create_task(shutdown.requested.wait())
         try:
             await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -133,7 +140,7 @@ async def _serve(
             await engine.stop()
 
 
-async def _start(engine: Engine, addresses: Mapping[str, str]) -> None:
+async def _start(engine: Engine, addresses: Mapping[str, str], companion: Companion | None) -> None:
     await engine.start()
     settings = engine.settings
     # A model that may be unloaded has to stay within the collector's reach.
@@ -154,6 +161,8 @@ async def _start(engine: Engine, addresses: Mapping[str, str]) -> None:
     # Scripts wait for these words, which Triton logs once its models have loaded.
     for name, address in addresses.items():
         logger.info("Started %s at %s", _TRITONS_NAMES.get(name, name), address)
+    if companion:
+        await companion(engine, addresses)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

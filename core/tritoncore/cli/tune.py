@@ -13,12 +13,12 @@ from google.protobuf import text_format
 from tritoncore.cli.tune_report import chart, config_lines, table
 from tritoncore.cli.tune_samples import VARIABLE_SIZE, Sample, make_samples, read_samples
 from tritoncore.cli.tune_search import WORTHWHILE, Point, Search, best_of
-from tritoncore.cli.units import duration, spoken
 from tritoncore.config.problems import printable
 from tritoncore.config.schema import ModelConfig
 from tritoncore.devices.cpu import cpu_budget
 from tritoncore.engine import Engine
 from tritoncore.errors import ServingError, invalid
+from tritoncore.metrics.units import duration, spoken
 from tritoncore.settings import Settings
 
 

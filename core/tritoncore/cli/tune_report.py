@@ -7,9 +7,9 @@ from string import ascii_uppercase
 from google.protobuf import text_format
 
 from tritoncore.cli.tune_search import THREADS, Point, best_of
-from tritoncore.cli.units import spoken
 from tritoncore.config.options import PREFIX
 from tritoncore.config.schema import ModelConfig, ModelInstanceGroup
+from tritoncore.metrics.units import spoken
 
 _WIDTH, _HEIGHT = 60, 12
 

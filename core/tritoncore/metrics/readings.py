@@ -24,6 +24,11 @@ _MEMORY_TOTAL = Family("nv_cpu_memory_total_bytes", "gauge", "The machine's memo
 _MEMORY_USED = Family("nv_cpu_memory_used_bytes", "gauge", "The machine's memory that is in use")
 _PINNED_TOTAL = Family("nv_pinned_memory_pool_total_bytes", "gauge", "Page-locked memory allowed")
 _PINNED_USED = Family("nv_pinned_memory_pool_used_bytes", "gauge", "Page-locked memory in use")
+_USE = {
+    "busy": "nv_%s_utilization",
+    "memory_used": "nv_%s_memory_used_bytes",
+    "memory_total": "nv_%s_memory_total_bytes",
+}
 _ENERGY = "nv_energy_consumption"
 _GPU_READINGS: dict[str, tuple[str, Callable[[Any, Any], float]]] = {
     "nv_gpu_utilization": (
@@ -74,6 +79,20 @@ class DeviceReadings:
                 self._readings.append((_PINNED_USED, "", pinned_bytes_in_use()))
                 self._read_at = time.monotonic()
             return self._readings
+
+    def use(self) -> list[dict[str, Any]]:
+        """The same readings by device, for people."""
+        values = {(family.name, labels): value for family, labels, value in self.read()}
+
+        def figures(kind: str, labels: str) -> dict[str, Any]:
+            keys = {name: (family % kind, labels) for name, family in _USE.items()}
+            return {name: values[key] for name, key in keys.items() if key in values}
+
+        devices = [{"name": "CPU"} | cpu] if (cpu := figures("cpu", "")) else []
+        for gpu in inventory().gpus:
+            if found := figures("gpu", format_labels({"gpu_uuid": gpu.uuid})):
+                devices.append({"name": f"GPU {gpu.ordinal}", "model": gpu.name} | found)
+        return devices
 
     def _read_cpus(self) -> Iterator[Reading]:
         before, self._cpu_times = self._cpu_times, _busy_and_total_time()

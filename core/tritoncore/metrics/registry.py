@@ -33,6 +33,7 @@ class Metrics:
         self._devices = DeviceReadings(
             settings.allow_gpu_metrics, settings.allow_cpu_metrics, settings.metrics_interval_ms
         )
+        self.device_use = self._devices.use
 
     def acquire(
         self, name: str, version: str, config: ModelConfig, namespace: str = ""

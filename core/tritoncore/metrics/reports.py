@@ -86,6 +86,24 @@ def _add_scheduling(page: Page, stats: ModelStats) -> None:
         page.add(families.IDLE_WITH_PENDING, labels, with_pending_ns / 1e9)
 
 
+def totals(stats: ModelStats) -> dict[str, Any]:
+    """What the page charts. `latency` maps a bucket's upper bound, in seconds, to its count."""
+    stats.tally()
+    devices = stats.by_device.copy().values()
+    latency = stats.histograms[families.REQUEST_SECONDS]
+    buckets = zip((*latency.buckets, "Infinity"), latency.counts, strict=True)
+    return {
+        "requests": sum(each.counts["success"] for each in devices),
+        "failures": sum(stats.failures.values()),
+        "request_ns": sum(each.ns["success"] for each in devices),
+        "queue_ns": sum(each.ns["queue"] for each in devices),
+        "batches": sum(each.executions for each in devices),
+        "rows": sum(each.rows for each in devices),
+        "pending": stats.pending,
+        "latency": {bound: count for bound, count in buckets if count},
+    }
+
+
 def statistics(stats: ModelStats) -> dict[str, Any]:
     """One entry of "model_stats". For the loop."""
     stats.tally()

@@ -20,6 +20,7 @@ from tritoncore.repository.paths import check_model_name, is_plain_name
 from tritoncore.repository.polling import Poller
 from tritoncore.repository.progress import LoadEnded
 from tritoncore.repository.revision import Override
+from tritoncore.repository.status import status_rows
 from tritoncore.repository.threads import finish_all, in_thread
 from tritoncore.scheduling import Runtime, ServedModel
 from tritoncore.settings import Settings
@@ -96,6 +97,14 @@ class Repository:
         rows |= {(e.name, e.namespace): known for e in self._catalog if (known := e.index())}
         ordered = [row for key in sorted(rows) for row in rows[key]]
         return [row for row in ordered if not ready_only or row.get("state") == "READY"]
+
+    async def status(self) -> list[dict[str, Any]]:
+        rows = []
+        for number, entry in enumerate(self._catalog, 1):
+            rows += status_rows(entry)
+            if number % 32 == 0:
+                await asyncio.sleep(0)  # Requests go on between the models.
+        return rows
 
     async def start(self) -> None:
         settings = self._settings

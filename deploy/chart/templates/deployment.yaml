@@ -53,6 +53,9 @@ spec:
             - --exit-delay-secs={{ int $shutdown.delaySeconds }}
             - --exit-timeout-secs={{ int $shutdown.timeoutSeconds }}
             - --max-held-bytes={{ int64 .Values.maxHeldBytes }}
+            {{- if .Values.apiKeys.secretName }}
+            - --api-key-file=/etc/tritoncore/api-keys/keys
+            {{- end }}
             {{- range .Values.args }}
             - {{ toString . | toJson }}
             {{- end }}
@@ -79,6 +82,10 @@ spec:
             {{- if $models.volume }}
             - {name: models, mountPath: /models, readOnly: true}
             {{- end }}
+            {{- if .Values.apiKeys.secretName }}
+            # The whole folder, since a subPath would never be updated.
+            - {name: api-keys, mountPath: /etc/tritoncore/api-keys, readOnly: true}
+            {{- end }}
             {{- range .Values.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -87,6 +94,12 @@ spec:
         - {name: scratch, emptyDir: {}}
         {{- with $models.volume }}
         - {{ merge (dict "name" "models") . | toJson }}
+        {{- end }}
+        {{- with .Values.apiKeys.secretName }}
+        - name: api-keys
+          secret:
+            secretName: {{ quote . }}
+            items: [{key: {{ quote $.Values.apiKeys.key }}, path: keys}]
         {{- end }}
         {{- range .Values.volumes }}
         - {{ toJson . }}

@@ -10,9 +10,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tritoncore.config.samples import BEARER, Keys
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore.flags import Group
 from tritoncore.settings import Settings
+from tritoncore_frontends.common.keys import ApiKeys
 
 logger = logging.getLogger("tritoncore.frontends")
 
@@ -63,10 +65,15 @@ class Access:
     """One frontend's restrictions. gRPC's headers have the prefix "triton-grpc-protocol-"."""
 
     def __init__(
-        self, restrictions: Iterable[Restriction], header_prefix: str = "", apis: Iterable[str] = ()
+        self,
+        restrictions: Iterable[Restriction],
+        header_prefix: str = "",
+        apis: Iterable[str] = (),
+        keys: ApiKeys | None = None,
     ) -> None:
         """`apis` are those that plugins' routes add."""
         known = dict.fromkeys([*APIS, *apis])
+        self.keys = keys
         self._noun = "protocol" if header_prefix else "API"
         self._rules: dict[str, tuple[str, bytes]] = {}
         for restriction in restrictions:
@@ -79,9 +86,16 @@ class Access:
                     raise invalid(f"the API '{api}' is restricted twice; give it one key")
                 self._rules[api] = header_prefix + restriction.header, restriction.digest
         self.secret_headers = frozenset(header for header, _ in self._rules.values())
+        if keys:
+            self.secret_headers |= {"authorization"}
 
     def restricts(self, api: str) -> bool:
         return api in self._rules
+
+    def variables(self, api: str) -> Keys:
+        """The keys that a client of this API has to send, for code that people copy."""
+        named = {self._rules[api][0]: ("", "RESTRICTED_KEY")} if api in self._rules else {}
+        return {**BEARER, **named} if self.keys else named
 
     def check(self, api: str, headers: Mapping[str, str | bytes]) -> None:
         """Raises PERMISSION_DENIED unless `headers`, with lower-case names, unlock the API."""
@@ -102,14 +116,31 @@ def warn_of_open_uploads(settings: Settings, access: Access, host: str, flag: st
         settings.model_control_mode == "explicit"
         and settings.allow_model_upload
         and not access.restricts("model-repository")
+        and not access.keys
         and not is_loopback(host)
     ):
         logger.warning(
             "anyone who can reach %s can upload a model, and so run code on this machine; "
-            "require a key with %s=model-repository:HEADER=KEY, or pass --allow-model-upload=false",
+            "require a key with --api-key-file or %s=model-repository:HEADER=KEY, or pass "
+            "--allow-model-upload=false",
             host,
             flag,
         )
+
+
+def warn_of_one_sided_keys(http: Iterable[Restriction], grpc: Iterable[Restriction]) -> None:
+    """For a server that has both ports open."""
+    on_http, on_grpc = ({api for rule in rules for api in rule.apis} for rules in (http, grpc))
+    for guarded, left, port, flag in (
+        ("HTTP", on_http - on_grpc, "gRPC", "--grpc-restricted-protocol"),
+        ("gRPC", on_grpc - on_http, "HTTP", "--http-restricted-api"),
+    ):
+        if apis := ", ".join(api for api in APIS if api in left):
+            logger.warning(
+                "%s needs a key for %s, but %s serves the same without that key; "
+                "add %s, or pass --allow-%s=false",
+                *(guarded, apis, port, flag, port.lower()),
+            )
 
 
 def is_loopback(host: str) -> bool:

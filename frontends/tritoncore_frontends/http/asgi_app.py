@@ -111,7 +111,7 @@ class _AsgiExchange(Exchange):
         self.started = True
         if self._port.is_leaving:
             headers += b"Connection: close\r\n"
-        lines = (line.partition(b": ") for line in headers.splitlines())
+        lines = (line.partition(b": ") for line in (self.cors_headers + headers).splitlines())
         fields = [(name.lower(), value) for name, _, value in lines]
         self._post({"type": "http.response.start", "status": status, "headers": fields})
 

@@ -84,13 +84,15 @@ class _Cycle:
             self._over.set()
 
     def _header_lines(self, message: Mapping[str, Any]) -> bytes:
-        lines = []
+        lines, ours = [], [*_HOP_BY_HOP]
+        if b"Allow-Origin" in self._exchange.cors_headers:
+            ours.append(b"access-control-allow-origin")  # A browser refuses a second one.
         for name, value in message.get("headers", ()):
             line = b"%b: %b" % (name, value)
             if not _HEADER_LINE.fullmatch(line):
                 raise RuntimeError(f"a route gave a header that HTTP cannot carry: {name!r:.80}")
             if name.lower() == b"content-length":
                 self._unsent = int(value)
-            if name.lower() not in _HOP_BY_HOP:
+            if name.lower() not in ours:
                 lines.append(line + b"\r\n")
         return b"".join(lines)

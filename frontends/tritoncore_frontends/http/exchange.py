@@ -21,6 +21,7 @@ JSON_TYPE = b"Content-Type: application/json\r\n"
 SAFE_METHODS = frozenset({b"GET", b"HEAD", b"OPTIONS"})
 # Triton answers 400 for every other code.
 _STATUSES = {
+    Code.UNAUTHENTICATED: 401,
     Code.PERMISSION_DENIED: 403,
     Code.NOT_FOUND: 404,
     Code.TOO_LARGE: 413,
@@ -44,12 +45,28 @@ def status_of(error: ServingError) -> int:
 
 
 def error_body(error: ServingError) -> bytes:
-    return _as_json({"error": error.message})
+    return as_json({"error": error.message})
 
 
-def _as_json(document: object) -> bytes:
+def as_json(document: object) -> bytes:
     # Unlike msgspec, this takes any text, even the lone surrogates of an undecodable file name.
     return json.dumps(document, separators=(",", ":")).encode()
+
+
+@dataclass(frozen=True, slots=True)
+class About:
+    """What /openapi.json says of an endpoint. Bodies and answers are types, by media type."""
+
+    summary: str
+    bodies: dict[str, Any]
+    answers: dict[str, Any]
+    own_document: Callable[[], Any] | None = None
+    """Of an app that describes itself."""
+
+    @classmethod
+    def json(cls, summary: str, body: Any = None, answer: Any = None) -> "About":
+        bodies, answers = ({"application/json": kind} if kind else {} for kind in (body, answer))
+        return cls(summary, bodies, answers)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +81,9 @@ class Endpoint:
     on_unread: Callable[["Exchange"], None] | None = None
     """Is told of an admitted request that was refused before it reached the handler."""
     describe_error: Callable[[int, str], tuple[int, object]] | None = None
+    about: About | None = None
+    is_public: bool = False
+    """Whether it answers without an API key."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +104,8 @@ class Exchange(ABC):
     """
 
     target: Target
+    cors_headers = b""
+    """Any response gets these lines too."""
 
     def __init__(self, server: ServerApi, method: bytes, url: bytes, fields: Fields) -> None:
         self._server = server
@@ -127,7 +149,7 @@ class Exchange(ABC):
             if self.refusal is None:
                 self.target.endpoint.handler(self)
                 return
-            is_admitted = self.refusal.code is not Code.PERMISSION_DENIED
+            is_admitted = self.refusal.code not in (Code.PERMISSION_DENIED, Code.UNAUTHENTICATED)
             if is_admitted and hasattr(self, "target") and self.target.endpoint.on_unread:
                 self.target.endpoint.on_unread(self)
             self.refuse(self.refusal)
@@ -166,10 +188,12 @@ class Exchange(ABC):
             self.abort()
             return
         headers = error.headers if isinstance(error, HttpError) else b""
+        if error.code is Code.UNAUTHENTICATED:
+            headers += b"WWW-Authenticate: Bearer\r\n"
         status, body = status_of(error), error_body(error)
         if hasattr(self, "target") and (describe := self.target.endpoint.describe_error):
             status, document = describe(status, error.message)
-            body = _as_json(document)
+            body = as_json(document)
         self.respond(status, JSON_TYPE + headers, (body,))
 
     def disconnect(self) -> None:

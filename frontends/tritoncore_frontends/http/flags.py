@@ -5,6 +5,7 @@ from functools import partial
 
 from tritoncore.flags import Group, add_switch, integer, number
 from tritoncore_frontends.common.access import add_restriction_flags
+from tritoncore_frontends.common.keys import add_key_flag
 from tritoncore_frontends.common.limits import add_limit_flags
 from tritoncore_frontends.common.parameters import header_pattern
 
@@ -81,10 +82,12 @@ def add_request_flags(group: Group, shared: Group) -> None:
     add(
         "--http-allowed-origin",
         "ORIGIN",
-        "Accept control requests from web pages of this origin, such as "
-        "https://console.example.com. May be repeated.",
+        "Let web pages of this origin, such as https://console.example.com, read responses (CORS) "
+        "and send control requests. May be repeated.",
         action="append",
     )
+    add_switch(group, "--allow-http-page", True, "Serve the page at /.")
+    add_key_flag(shared)
     add_limit_flags(shared)
 
 

@@ -1,8 +1,7 @@
 """The one gate that every request passes: its route, its key and its origin."""
 
-import ipaddress
 from collections.abc import Collection, Sequence
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import httptools
 from starlette.routing import compile_path
@@ -10,9 +9,11 @@ from starlette.routing import compile_path
 from tritoncore.errors import Code, ServingError, invalid
 from tritoncore_frontends.common.access import Access
 from tritoncore_frontends.http.exchange import SAFE_METHODS, Endpoint, Exchange, HttpError, Target
+from tritoncore_frontends.http.origins import Origins, answer_preflight
 
 _CACHED_PATHS = 4096
 _CACHED_PATH_SIZE = 512
+_PREFLIGHT = Target(Endpoint("", ["OPTIONS"], "", answer_preflight), "", {}, is_guarded=False)
 
 
 class Router:
@@ -23,11 +24,15 @@ class Router:
     ) -> None:
         self._patterns = [(compile_path(endpoint.path), endpoint) for endpoint in endpoints]
         self._access = access
-        self._allowed_origins = {origin.lower().rstrip("/") for origin in allowed_origins}
+        self._origins = Origins(allowed_origins)
+        self._shares = bool(allowed_origins)
         self._targets: dict[bytes, dict[bytes, Target]] = {}
 
     def admit(self, exchange: Exchange) -> None:
         """Sets the exchange's target, or raises. It is called before the body is read."""
+        if self._shares and self._origins.share(exchange):
+            exchange.target = _PREFLIGHT
+            return
         path = exchange.url.partition(b"?")[0]
         targets = self._targets.get(path) or self._resolve(path)
         target = targets.get(exchange.method)
@@ -39,9 +44,11 @@ class Router:
         exchange.target = target
         if target.is_guarded:
             api, headers = target.endpoint.api, exchange.headers
+            if (keys := self._access.keys) and not target.endpoint.is_public:
+                keys.check(headers.get(b"authorization", b""), "http")
             self._access.check(api, {n.decode("latin-1"): v.strip() for n, v in headers.items()})
             if api != "inference" and exchange.method not in SAFE_METHODS:
-                self._check_origin(headers)
+                self._origins.check_control(exchange)
 
     def _resolve(self, raw_path: bytes) -> dict[bytes, Target]:
         try:
@@ -52,7 +59,8 @@ class Router:
         for (pattern, _, convertors), endpoint in self._patterns:
             if match := pattern.match(path):
                 params = {key: convertors[key].convert(match[key]) for key in convertors}
-                is_guarded = endpoint.api != "inference" or self._access.restricts(endpoint.api)
+                access, api = self._access, endpoint.api
+                is_guarded = api != "inference" or access.restricts(api) or bool(access.keys)
                 for method in endpoint.methods:
                     targets.setdefault(method.encode(), Target(endpoint, path, params, is_guarded))
         if not targets:
@@ -64,29 +72,3 @@ class Router:
                 self._targets.clear()
             self._targets[raw_path] = targets
         return targets
-
-    def _check_origin(self, headers: dict[bytes, bytes]) -> None:
-        """Any web page can make a browser POST to any address, and the browser then says so."""
-        origin = headers.get(b"origin", b"").decode("latin-1").strip().lower()
-        if origin:
-            host = headers.get(b"host", b"").decode("latin-1").strip().lower()
-            if origin in self._allowed_origins or _is_own_origin(origin, host):
-                return
-        elif headers.get(b"sec-fetch-site", b"none").strip() in (b"none", b"same-origin"):
-            return
-        raise ServingError(
-            f"a web page of the origin {origin or 'null'!r:.200} may not control this server; "
-            "if it is yours, pass --http-allowed-origin",
-            Code.PERMISSION_DENIED,
-        )
-
-
-def _is_own_origin(origin: str, host: str) -> bool:
-    """A DNS name proves nothing: whoever owns it can point it at this server (DNS rebinding)."""
-    try:
-        parts = urlsplit(origin)
-        if parts.hostname != "localhost":
-            ipaddress.ip_address(parts.hostname or "")
-    except ValueError:
-        return False
-    return parts.netloc == host

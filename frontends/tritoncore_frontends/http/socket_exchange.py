@@ -33,8 +33,8 @@ class SocketExchange(Exchange):
     def respond(self, status: int, headers: bytes, parts: Sequence[Buffer]) -> None:
         if not self.is_open:
             return
-        size = sum(map(len, parts))
-        head = b"%b%bContent-Length: %d\r\n\r\n" % (self._opening(status), headers, size)
+        opening, size = self._opening(status), sum(map(len, parts))
+        head = b"%b%b%bContent-Length: %d\r\n\r\n" % (opening, self.cors_headers, headers, size)
         connection = self._connection
         if self.method == b"HEAD":
             parts, size = (), 0
@@ -56,7 +56,9 @@ class SocketExchange(Exchange):
             else:
                 self.keep_alive = False
         if self.is_open:
-            self._connection.write(b"%b%b\r\n" % (self._opening(status), headers))
+            self._connection.write(
+                b"%b%b%b\r\n" % (self._opening(status), self.cors_headers, headers)
+            )
 
     async def send(self, data: bytes) -> None:
         if self.is_open and self._has_body and data:

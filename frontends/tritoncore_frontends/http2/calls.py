@@ -35,6 +35,7 @@ class Status(IntEnum):
     UNIMPLEMENTED = 12
     INTERNAL = 13
     UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +127,7 @@ _STATUS_CODES = {
     Code.CANCELLED: Status.CANCELLED,
     Code.PERMISSION_DENIED: Status.PERMISSION_DENIED,
     Code.TOO_LARGE: Status.RESOURCE_EXHAUSTED,
+    Code.UNAUTHENTICATED: Status.UNAUTHENTICATED,
 }
 # Details travel percent-encoded in a trailer. Clients refuse trailers over 8 KiB, and nginx over
 # 4 KiB, losing the status with them.

@@ -17,7 +17,7 @@ from tritoncore.ipc.portable import lifetime, wire
 from tritoncore.ipc.portable.channel import Channel
 from tritoncore.ipc.portable.wire import Message
 
-from . import devices
+from . import debugger, devices
 from .codec import describe, format_traceback
 from .descendants import serve_descendants
 from .executor import Executor
@@ -221,6 +221,7 @@ class Worker:
 
 def main() -> NoReturn:
     channel, settings = lifetime.connect()
+    debugger.install()
     try:
         Worker(channel, settings).serve()
     except SystemExit as request:

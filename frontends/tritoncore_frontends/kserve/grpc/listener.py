@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from tritoncore.api import Code, ServerApi, ServingError
-from tritoncore_frontends.common.access import Access, warn_of_open_uploads
+from tritoncore_frontends.common.access import Access, warn_of_one_sided_keys, warn_of_open_uploads
 from tritoncore_frontends.common.listening import address_text, listening_sockets
 from tritoncore_frontends.common.tls import tls_context
 from tritoncore_frontends.http2.calls import Router, Transport
@@ -19,11 +19,20 @@ from tritoncore_frontends.kserve.grpc.wire import leading_texts
 @asynccontextmanager
 async def listen(server: ServerApi, options: argparse.Namespace) -> AsyncIterator[str]:
     host, port = options.grpc_address, options.grpc_port
-    access = Access(options.grpc_restricted_protocol, "triton-grpc-protocol-")
+    access = Access(
+        options.grpc_restricted_protocol, "triton-grpc-protocol-", keys=options.api_key_file
+    )
+    if access.keys:
+        access.keys.report_to(server)
+    if options.allow_http:
+        warn_of_one_sided_keys(options.http_restricted_api, options.grpc_restricted_protocol)
     if not options.grpc_use_ssl_mutual:
         warn_of_open_uploads(server.settings, access, host, "--grpc-restricted-protocol")
     inference = Inference(server, options, access.secret_headers)
-    transport = _transport(server, Service(server, inference, access).route, options)
+    service = Service(server, inference, access)
+    transport = _transport(
+        server, service.route_with_keys if access.keys else service.route, options
+    )
     try:
         listeners = listening_sockets(host, port, options.reuse_grpc_port)
         port = listeners[0].getsockname()[1]

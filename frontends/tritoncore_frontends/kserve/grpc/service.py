@@ -14,6 +14,8 @@ from tritoncore_frontends.kserve.grpc import inference_pb2 as pb
 from tritoncore_frontends.kserve.grpc.inference import Inference
 from tritoncore_frontends.kserve.grpc.stream import stream_infer
 
+_PROBES = (b"/ServerLive", b"/ServerReady", b".Health/Check", b".Health/Watch")
+
 
 class Service:
     def __init__(self, server: ServerApi, inference: Inference, access: Access) -> None:
@@ -38,6 +40,13 @@ class Service:
             path.encode(): (api if access.restricts(api) else "", method)
             for path, (api, method) in methods.items()
         }
+
+    def route_with_keys(self, path: bytes, metadata: Metadata) -> Method:
+        """Takes the place of `route` on a server that has API keys."""
+        assert self._access.keys is not None
+        if not path.endswith(_PROBES):
+            self._access.keys.check(metadata.get(b"authorization", b""), "grpc")
+        return self.route(path, metadata)
 
     def route(self, path: bytes, metadata: Metadata) -> Method:
         try:

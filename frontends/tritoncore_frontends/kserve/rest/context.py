@@ -22,7 +22,9 @@ _CONVERSION_GROWTH = 6
 class Context:
     def __init__(self, server: ServerApi, options: argparse.Namespace, apis: Iterable[str]) -> None:
         self.server = server
-        self.access = Access(options.http_restricted_api, apis=apis)
+        self.access = Access(options.http_restricted_api, apis=apis, keys=options.api_key_file)
+        if self.access.keys:
+            self.access.keys.report_to(server)
         self.limits = Limits.from_options(options)
         self.max_body_size: int = options.http_max_input_size
         self.max_json_depth: int = options.http_max_json_depth

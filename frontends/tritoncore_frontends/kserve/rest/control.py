@@ -12,7 +12,8 @@ from tritoncore.api import RegionKind, config_to_dict
 from tritoncore.errors import invalid
 from tritoncore_frontends.common.compression import Buffer
 from tritoncore_frontends.common.parameters import brief, switch, whole_number
-from tritoncore_frontends.http.exchange import JSON_TYPE, Endpoint, Exchange
+from tritoncore_frontends.http.exchange import JSON_TYPE, About, Endpoint, Exchange
+from tritoncore_frontends.kserve.rest import answers
 from tritoncore_frontends.kserve.rest.context import Context, model_of
 from tritoncore_frontends.kserve.rest.json_text import read_as
 
@@ -44,6 +45,28 @@ class CudaRegionBody(Struct):
     raw_handle: Handle
     device_id: int
     byte_size: int
+
+
+_Object = dict[str, Any]
+_ABOUT = {
+    "live": About.json("200 if the server is live"),
+    "ready": About.json("200 if the server is ready"),
+    "model_ready": About.json("200 if the model is ready"),
+    "server_metadata": About.json("The server's metadata", None, answers.ServerMetadata),
+    "model_metadata": About.json("A model's tensors", None, answers.ModelMetadata),
+    "model_config": About.json("A model's completed config", None, _Object),
+    "statistics": About.json("Counts and times", None, answers.Statistics),
+    "explain": About.json("What limits a model", None, dict[str, list[_Object]]),
+    "index": About.json("The repository's models", IndexBody, list[answers.IndexEntry]),
+    "load": About.json("Load or reload a model", ModelBody),
+    "unload": About.json("Unload a model", ModelBody),
+    "log_settings": About.json("The log's settings", _Object, _Object),
+    "trace_settings": About.json("The settings of traces", _Object, _Object),
+    "register_system_region": About.json("Register system shared memory", SystemRegionBody),
+    "register_cuda_region": About.json("Register CUDA shared memory", CudaRegionBody),
+    "region_status": About.json("The regions of shared memory", None, list[_Object]),
+    "unregister": About.json("Unregister shared memory"),
+}
 
 
 class Control:
@@ -89,7 +112,14 @@ class Control:
                 rows.append(("shared-memory", "GET", f"{scope}/status", self.region_status))
                 rows.append(("shared-memory", "POST", f"{scope}/unregister", self.unregister))
         return [
-            Endpoint(api, methods.split(), path, partial(_start, handler))
+            Endpoint(
+                api,
+                methods.split(),
+                path,
+                partial(_start, handler),
+                about=_ABOUT[handler.__name__],
+                is_public=path.startswith("/v2/health/"),
+            )
             for api, methods, path, handler in rows
         ]
 

@@ -10,11 +10,13 @@ from tritoncore_frontends.common.offload import copy_cost
 from tritoncore_frontends.common.parameters import brief
 from tritoncore_frontends.http.content_coding import decompress_body, respond_compressed
 from tritoncore_frontends.http.exchange import Exchange
+from tritoncore_frontends.kserve.rest import files
 from tritoncore_frontends.kserve.rest.context import Context, model_of
-from tritoncore_frontends.kserve.rest.decoding import attach_binary, decode, decode_raw
+from tritoncore_frontends.kserve.rest.decoding import Decoded, attach_binary, decode, decode_raw
 from tritoncore_frontends.kserve.rest.encoding import Forms, encode, encoding_costs, take_placed
 
 _JSON_LENGTH = b"inference-header-content-length"
+_BRACE = ord("{")
 _ALIGNMENT = 64
 _IN_PLACE_FROM = 32 << 10
 # The kernel takes a smaller answer at once, whether or not its client reads.
@@ -32,7 +34,9 @@ async def _submit(context: Context, exchange: Exchange) -> None:
             await decompress_body(exchange, offload, context.max_body_size)
         body = exchange.body
         json_size = _json_size(exchange.headers.get(_JSON_LENGTH), len(body))
-        if json_size or _JSON_LENGTH not in exchange.headers:
+        if body and body[0] != _BRACE and (file := await _as_file(context, exchange)):
+            decoded = file
+        elif json_size or _JSON_LENGTH not in exchange.headers:
             decoded = await offload.convert(
                 json_size, decode, body[:json_size], context.max_json_depth, context.limits
             )
@@ -55,6 +59,16 @@ async def _submit(context: Context, exchange: Exchange) -> None:
         raise
     call = server.submit(request, partial(_deliver, context, exchange, forms))
     exchange.on_disconnect = call.cancel
+
+
+async def _as_file(context: Context, exchange: Exchange) -> Decoded | None:
+    body, kind = exchange.body, exchange.headers.get(b"content-type", b"")
+    if _JSON_LENGTH in exchange.headers or not files.is_file(kind, body):
+        return None
+    target = files.input_for_file(await context.server.require_model(*model_of(exchange)), kind)
+    if target is None:
+        return None
+    return await context.offload.run(len(body), files.decode_file, body, kind, *target)
 
 
 def _deliver(context: Context, exchange: Exchange, forms: Forms, response: InferResponse) -> None:

@@ -3,23 +3,44 @@
 import argparse
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, closing
-from functools import partial
-from typing import cast
+from functools import cache, partial
+from typing import Any, cast
 
 from tritoncore.api import Route, ServerApi, ServingError
 from tritoncore.plugins import Plugins
 from tritoncore_frontends.common.access import warn_of_open_uploads
+from tritoncore_frontends.common.offload import BLOCKING
 from tritoncore_frontends.common.tls import tls_context
+from tritoncore_frontends.http import openapi
 from tritoncore_frontends.http.asgi_routes import run_app
-from tritoncore_frontends.http.exchange import Endpoint
+from tritoncore_frontends.http.exchange import JSON_TYPE, About, Endpoint, Exchange, as_json
 from tritoncore_frontends.http.listener import listen, serve_directly
 from tritoncore_frontends.http.port import Port
+from tritoncore_frontends.kserve.rest import answers, files
 from tritoncore_frontends.kserve.rest.context import Context
 from tritoncore_frontends.kserve.rest.control import MODEL_PATHS, Control
+from tritoncore_frontends.kserve.rest.decoding import Body
 from tritoncore_frontends.kserve.rest.generate import generate, generate_stream
 from tritoncore_frontends.kserve.rest.inference import allocate_body, infer
+from tritoncore_frontends.status import Page
 
 _ROUTES = Plugins("tritoncore.routes", "route plugin")
+_FIELDS = {"application/json": dict[str, Any]}
+_ABOUT = {
+    "infer": About(
+        "Run a model on tensors, or on a file",
+        {
+            "application/json": Body[list[Any] | None],
+            "multipart/form-data": files.FileForm,
+            "application/octet-stream": bytes,
+        },
+        {"application/json": answers.InferAnswer},
+    ),
+    "generate": About(
+        "Run a model on plain fields", _FIELDS, {"application/json": answers.GenerateAnswer}
+    ),
+    "generate_stream": About("Stream a model's responses", _FIELDS, {"text/event-stream": str}),
+}
 
 
 @asynccontextmanager
@@ -45,7 +66,23 @@ def assemble(server: ServerApi, options: argparse.Namespace) -> tuple[Context, P
     added = list(_plugins_endpoints(server))
     context = Context(server, options, [endpoint.api for endpoint in added])
     endpoints = [*_inference_endpoints(context), *Control(context).endpoints(), *added]
+    # After the plugins' routes, which may want `/` for themselves.
+    if options.allow_http_page:
+        endpoints += Page(server, context.access, context.offload).endpoints()
+    endpoints.append(_openapi_endpoint(context, endpoints.copy()))
     return context, Port(server, endpoints, context.access, options)
+
+
+def _openapi_endpoint(context: Context, endpoints: list[Endpoint]) -> Endpoint:
+    @cache
+    def text() -> bytes:
+        version = context.server.control.server_metadata()["version"]
+        return as_json(openapi.document(endpoints, version, bool(context.access.keys)))
+
+    async def answer(exchange: Exchange) -> None:
+        exchange.respond(200, JSON_TYPE, [await context.offload.run(BLOCKING, text)])
+
+    return Endpoint("metadata", ["GET"], "/openapi.json", lambda asked: asked.run(answer(asked)))
 
 
 def _inference_endpoints(context: Context) -> Iterator[Endpoint]:
@@ -58,6 +95,7 @@ def _inference_endpoints(context: Context) -> Iterator[Endpoint]:
                 partial(handler, context),
                 allocate=partial(allocate_body, context.server) if handler is infer else None,
                 on_unread=context.count_refusal,
+                about=_ABOUT[handler.__name__],
             )
 
 
@@ -68,7 +106,15 @@ def _plugins_endpoints(server: ServerApi) -> Iterator[Endpoint]:
             for route in make_routes(server):
                 methods = [method.upper() for method in route.methods]
                 handler, describe = partial(run_app, route.app), route.describe_error
-                yield Endpoint(route.api, methods, route.path, handler, describe_error=describe)
+                about = About(
+                    route.summary,
+                    {route.body_media_type: route.body} if route.body else {},
+                    {"application/json": route.answer} if route.answer else {},
+                    getattr(route.app, "openapi", None),
+                )
+                yield Endpoint(
+                    route.api, methods, route.path, handler, describe_error=describe, about=about
+                )
         except Exception as error:
             raise ServingError(
                 f"{_ROUTES.describe(name)} failed: {type(error).__name__}: {error}"

@@ -131,7 +131,7 @@ async def _send_events(events: AsyncGenerator[object, None], send: Any) -> None:
 
 def openai_error(status: int, message: str) -> tuple[int, object]:
     """OpenAI's clients try again after any status from 500 on, and take 401 for a bad key."""
-    if message.startswith("This API is restricted"):
+    if status == 401 or message.startswith("This API is restricted"):
         status, code = 401, "invalid_api_key"
     else:
         opening, code = _OPENAI_CODES.get(status, ("", ""))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from tritoncore.cli.units import spoken
+from tritoncore.metrics.units import spoken
 
 Facts: TypeAlias = dict[str, Any]
 
