@@ -10,6 +10,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.path.append(str(PLUGINS))
 
 
+def pytest_configure(config):
+    """The everyday tests give the same results on a machine that has a card."""
+    if "not gpu" in config.option.markexpr and "STANDIN_LOG" not in os.environ:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def _launcher(tmp_path_factory):
     with ExitStack() as stack:
 

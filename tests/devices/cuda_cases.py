@@ -3,21 +3,25 @@
 test_cuda.py runs them on the stand-in, and tests/gpu runs those that can on a real GPU.
 """
 
+import asyncio
 import ctypes
 import gc
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import triton_python_backend_utils as pb
 from tritoncore.backend import DTYPES, Code, ServingError
 from tritoncore.backend.cuda import (
     CudaError,
     CudaTensor,
+    Event,
     Stream,
     check_device,
     on_device,
@@ -181,6 +185,39 @@ def test_copies_between_cards():
     there = CudaTensor.copy_of(CudaTensor.copy_of(VALUES, 0), 1)
     assert there.__dlpack_device__() == (2, 1)
     np.testing.assert_array_equal(there.to_host(), VALUES)
+
+
+@standin_only
+def test_the_event_loop_leaves_a_release_to_a_thread(monkeypatch):
+    threads = []
+
+    def noting(function, *arguments):
+        if function == "cuEventDestroy":
+            threads.append(threading.current_thread())
+        return call(function, *arguments)
+
+    async def drop():
+        events.clear()
+        await asyncio.sleep(0)
+
+    events = [Event(0)]
+    monkeypatch.setattr("tritoncore.devices.driver.call", noting)
+    asyncio.run(drop())
+    assert len(threads) == 1 and threads[0] is not threading.current_thread()
+
+
+@standin_only
+def test_a_python_model_takes_a_tensor_from_a_gpu_that_is_not_current():
+    class LikeTorch(CudaTensor):
+        def __dlpack__(self, **options):
+            if driver.standin_current_device() != self.device_id:
+                raise BufferError("the tensor is not on the current device")
+            return super().__dlpack__(max_version=(1, 0))
+
+    tensor = pb.Tensor.from_dlpack("X", LikeTorch.copy_of(VALUES, 1))
+    copy = pb.Tensor.from_dlpack("Y", tensor.__dlpack__(copy=True))
+    assert copy._data.address != tensor._data.address
+    np.testing.assert_array_equal(copy.as_numpy(), VALUES)
 
 
 @standin_only

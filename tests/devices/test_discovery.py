@@ -61,6 +61,13 @@ def test_a_hidden_card_is_named_with_the_variable_that_hides_it(look):
     assert not any(FAST in name for name in readings)
 
 
+def test_a_mig_slice_has_the_name_that_selects_it(look):
+    name = SLOW.replace("GPU", "MIG")
+    text, readings, *_ = look(STANDIN_MIG="1", CUDA_VISIBLE_DEVICES=name)
+    assert text.startswith(f"GPU 0: Stand-in Slow, {name}, compute capability 7.5, NVML index 0")
+    assert readings[f"nv_gpu_memory_used_bytes {name}"] == 3 << 20
+
+
 def test_without_nvml_the_gpus_are_still_usable(look):
     text, readings, *_ = look(STANDIN_NO_NVML="1")
     assert text.count("NVML index unknown") == 2

@@ -19,6 +19,7 @@ def test_it_shows_backends_gpus_and_cpus_and_why_an_import_fails(tmp_path):
         "libnvinfer.so.11 is missing",
         "onnxruntime: ok, with onnxruntime 1.",
         "python: ok",
+        "the backend 'onnxruntime' cannot use GPU 0: ONNX Runtime",
         "GPU 0: Stand-in Slow",
         f"Hidden from CUDA by CUDA_VISIBLE_DEVICES: Stand-in Fast, {FAST}",
         "Budget: ",

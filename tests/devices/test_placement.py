@@ -11,10 +11,12 @@ ANY = ("CPU", "GPU", "MODEL")
 
 @pytest.fixture
 def place(monkeypatch):
-    def place(text, gpus=(NEW, OLD), kinds=ANY, **settings):
+    def place(text, gpus=(NEW, OLD), kinds=ANY, trial="", **settings):
         monkeypatch.setattr(placement, "inventory", lambda: Inventory(gpus, problem="no driver"))
         config = text_format.Parse(f'name: "m" backend: "b" {text}', ModelConfig())
-        backend = Backend(device_kinds=kinds, default_cpu_instances=2, default_model_filename="f")
+        backend = Backend(
+            device_kinds=kinds, default_cpu_instances=2, default_model_filename="f", gpu_trial=trial
+        )
         return placement.place(config, backend, Settings(**settings))
 
     return place
@@ -85,6 +87,26 @@ def test_a_bad_id_lists_the_cards_and_does_not_blame_compute_capability(place):
 def test_refusals(place, text, options, words):
     with pytest.raises(ServingError, match=words):
         place(group(text), **options)
+
+
+def test_a_card_that_fails_the_backends_trial_is_left_out(place, caplog):
+    picky = "import os; assert os.environ['CUDA_VISIBLE_DEVICES'] != 'GPU-b', 'no code'"
+    assert [each.device_id for each in place("", trial=picky)] == [0]
+    assert "cannot use GPU 1: AssertionError: no code" in caplog.text
+    with pytest.raises(ServingError, match="no code"):
+        place(group("gpus: 1"), trial=picky)
+
+
+def test_only_kind_auto_takes_the_cpu_when_the_backend_can_use_no_card(place, caplog):
+    trial = "raise SystemExit('pip install more')"
+    assert {each.kind for each in place("", trial=trial)} == {"CPU"}
+    assert "runs on the CPU, because the backend cannot use GPU 0: pip install more" in caplog.text
+    with pytest.raises(ServingError, match="pip install more"):
+        place(group("kind: KIND_GPU"), trial=trial)
+
+
+def test_a_full_card_does_not_send_a_model_to_the_cpu(place):
+    assert {each.kind for each in place("", trial="raise SystemExit('out of memory')")} == {"GPU"}
 
 
 def test_the_fallback_runs_gpu_groups_on_the_cpu_with_a_warning(place, caplog):

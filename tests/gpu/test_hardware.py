@@ -51,7 +51,8 @@ def one_node(operator, inputs, output):
 
 @pytest.mark.parametrize("cases", ["cuda_cases.py", "serving_cases.py"])
 def test_device_tensors(cases):
-    subprocess.run([sys.executable, "-m", "pytest", f"tests/devices/{cases}"], cwd=ROOT, check=True)
+    command = [sys.executable, "-m", "pytest", "-m", "", f"tests/devices/{cases}"]
+    subprocess.run(command, cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -138,6 +138,38 @@ def test_shape_tensors(server):
         server.infer(name, X=rows(3), TO=np.array([9, 1]))
 
 
+def test_a_shape_output_never_lands_in_another_requests_memory(server):
+    name = server.load_plan(reshaping_plan())
+    for number in range(12):
+        values = rows(number % 3 + 1, number % 4 + 1)
+        answer = server.infer(name, X=values, TO=np.array(values.shape[::-1]))
+        np.testing.assert_array_equal(answer["Y"], values.reshape(values.shape[::-1]), strict=True)
+        assert tuple(answer["WAS"]) == values.shape
+
+
+def test_a_complete_config_gets_a_batcher_unless_it_names_a_scheduler(server):
+    complete = "max_batch_size: 8", takes("X", "FP32", [3]), gives("Y", "FP32", [3])
+    assert "dynamic_batching" in server.config(server.load_plan(plan(), *complete))
+    named = server.load_plan(plan(), *complete, "sequence_batching {}")
+    assert "dynamic_batching" not in server.config(named)
+
+
+@pytest.mark.parametrize(
+    ("shape", "limit", "dims", "counts"),
+    [
+        ((8, 3), "max_batch_size: 8", [3], (8, 3, 1)),
+        ((1, 3), "", [3], (1,)),
+        ((-1, 3), "", [-1], (2,)),
+    ],
+)
+def test_configs_that_say_less_than_the_plan_fixes(server, shape, limit, dims, counts):
+    name = server.load_plan(plan(shape=shape), limit, takes("X", "FP32", dims))
+    for count in counts:
+        server.doubles(name, rows(count))
+    with server.refused("'X'"):
+        server.infer(name, X=rows(1, 4))
+
+
 def test_a_batched_shape_tensor_starts_with_the_batch_size(server):
     name = server.load_plan(
         reshaping_plan(),
@@ -230,6 +262,11 @@ def test_concurrent_ensembles_of_graphs_keep_their_own_rows(server):
         (plan(), takes("X", "INT32", [3]), ["'X'", "INT32"]),
         (plan(), takes("X", "FP32", [3], "is_shape_tensor: true"), ["not a shape tensor"]),
         (plan(), 'instance_group { profile: "1" }', ["profile '1'", "0 to 0"]),
+        (
+            plan(profiles=[(1, 1, 2)] * 2, broken_profile=1),
+            'instance_group { profile: "1" }',
+            ["could not select profile 1", "cannot be selected"],
+        ),
         (plan(), "instance_group { kind: KIND_CPU }", ["only KIND_GPU"]),
         (plan(), "instance_group { gpus: 2 }", ["GPU 2", FAST, SLOW]),
         (plan(), 'default_model_filename: "other.plan"', ["other.plan"]),
@@ -256,6 +293,12 @@ class TestBuildingFromOnnx:
         ]:
             server.doubles(self.load(server, graph, config), rows(5))
             assert server.seen("build 0", "build 1") == builds
+
+    def test_one_plan_is_built_at_a_time_and_only_once(self, server):
+        graphs = [onnx_graph((size, 7)) for size in (1, 2, 3, 3)]
+        with ThreadPoolExecutor(4) as clients:
+            list(clients.map(lambda graph: self.load(server, graph), graphs))
+        assert server.seen("build 0") == (3,)
 
     def test_a_damaged_plan_is_built_again(self, server):
         self.load(server, onnx_graph((2, 3)))

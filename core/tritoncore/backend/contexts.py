@@ -23,6 +23,8 @@ class Backend:
     default_cpu_instances: int = 1
     accepts_device_tensors: bool = False
     """If not, inputs that are on a GPU are copied to the host before `execute`."""
+    gpu_trial: str = ""
+    """A Python program that fails, with the reason as its last line, if it cannot use GPU 0."""
 
 
 @dataclass(kw_only=True)

@@ -13,9 +13,11 @@ from tritoncore.devices.gpus import Gpu, inventory
 from tritoncore.devices.memory import pinned_empty, release_idle_memory
 from tritoncore.devices.streams import Event, Graph, Stream, check_device
 from tritoncore.devices.tensor import CudaTensor
+from tritoncore.devices.trials import TORCH_TRIAL
 from tritoncore.settings import Settings
 
 __all__ = [
+    "TORCH_TRIAL",
     "CudaError",
     "CudaTensor",
     "Event",

@@ -8,10 +8,12 @@ from typing import cast
 from tritoncore.backend.contexts import Backend, DeviceKind
 from tritoncore.config.schema import ModelConfig, ModelInstanceGroup
 from tritoncore.devices.gpus import Gpu, inventory
+from tritoncore.devices.trials import gpu_problem
 from tritoncore.errors import invalid
 from tritoncore.settings import Settings
 
 logger = logging.getLogger(__name__)
+_warned: set[tuple[str, str]] = set()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,15 +64,25 @@ def _complete(
     minimum = settings.min_supported_compute_capability
     kinds = backend.device_kinds
 
+    usable: dict[int, Gpu] = {}
+    problems: dict[int, str] = {}
+    why = ""
+    if "GPU" in kinds and group.kind in (group.KIND_AUTO, group.KIND_GPU):
+        usable, problems = _sort_gpus(backend, minimum, group.gpus)
+        why = "; ".join([inventory().describe("; "), *problems.values()])
+
     if group.kind == group.KIND_AUTO:
-        if "GPU" in kinds and (group.gpus or kinds == ("GPU",) or _usable(minimum)):
+        if "GPU" in kinds and (group.gpus or kinds == ("GPU",) or usable):
             group.kind = group.KIND_GPU
         else:
             group.kind = group.KIND_CPU if "CPU" in kinds else group.KIND_MODEL
+        if problems and not group.gpus and kinds != ("GPU",):
+            _warn_once(config, "uses only some GPUs" if usable else "runs on the CPU", problems)
 
-    if group.kind == group.KIND_GPU and not _usable(minimum):
+    if group.kind == group.KIND_GPU and not (usable if "GPU" in kinds else inventory().gpus):
+        why = why or inventory().describe("; ")
         wanted = f"the GPUs {list(group.gpus)}" if group.gpus else "a GPU"
-        reason = f"{subject} asks for {wanted}, but no GPU is available ({_explain(minimum)})"
+        reason = f"{subject} asks for {wanted}, but no GPU is available ({why})"
         if "CPU" not in kinds:
             raise invalid(f"{reason}. The '{config.backend}' backend cannot run on the CPU")
         if not settings.gpu_fallback_to_cpu:
@@ -95,14 +107,13 @@ def _complete(
             raise invalid(f"{subject} has KIND_{kind}, so it cannot list 'gpus'")
         return []
 
-    usable = _usable(minimum)
     if not group.gpus:
         group.gpus.extend(usable)
     for ordinal in group.gpus:
         if ordinal not in usable:
             raise invalid(
                 f"{subject} asks for GPU {ordinal}, but the usable ids are {list(usable)}. These "
-                f"are CUDA ordinals, not nvidia-smi's indices ({_explain(minimum)})"
+                f"are CUDA ordinals, not nvidia-smi's indices ({why})"
             )
     return [usable[ordinal] for ordinal in group.gpus]
 
@@ -111,16 +122,25 @@ def _kind(group: ModelInstanceGroup) -> DeviceKind:
     return cast("DeviceKind", ModelInstanceGroup.Kind.Name(group.kind).removeprefix("KIND_"))
 
 
-def _usable(minimum: float) -> dict[int, Gpu]:
-    gpus = inventory().gpus
-    return {gpu.ordinal: gpu for gpu in gpus if float(gpu.compute_capability) >= minimum}
+def _sort_gpus(
+    backend: Backend, minimum: float, listed: Sequence[int]
+) -> tuple[dict[int, Gpu], dict[int, str]]:
+    """The usable ones, and what is wrong with the others. No trial touches an unlisted card."""
+    usable, problems = {}, {}
+    for gpu in inventory().gpus:
+        number = gpu.ordinal
+        if float(gpu.compute_capability) < minimum:
+            problems[number] = f"GPU {number} is below --min-supported-compute-capability={minimum}"
+        elif (number in listed or not listed) and (problem := gpu_problem(backend.gpu_trial, gpu)):
+            problems[number] = f"the backend cannot use GPU {number}: {problem}"
+        else:
+            usable[number] = gpu
+    return usable, problems
 
 
-def _explain(minimum: float) -> str:
-    """Blames compute capability only when it is the cause."""
-    usable = _usable(minimum)
-    return inventory().describe("; ") + "".join(
-        f"; GPU {gpu.ordinal} is below --min-supported-compute-capability={minimum}"
-        for gpu in inventory().gpus
-        if gpu.ordinal not in usable
-    )
+def _warn_once(config: ModelConfig, outcome: str, problems: dict[int, str]) -> None:
+    """A load places its model several times."""
+    first = next(iter(problems.values()))
+    if (config.name, first) not in _warned:
+        _warned.add((config.name, first))
+        logger.warning("Model '%s' %s, because %s", config.name, outcome, first)

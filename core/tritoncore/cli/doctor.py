@@ -14,6 +14,7 @@ from tritoncore.backend.hooks import BackendHooks
 from tritoncore.devices.cpu import cpu_limits
 from tritoncore.devices.driver import call
 from tritoncore.devices.gpus import inventory
+from tritoncore.devices.trials import gpu_problem
 from tritoncore.errors import ServingError
 from tritoncore.plugins import BACKENDS
 
@@ -37,10 +38,13 @@ def run(options: argparse.Namespace) -> int:
         f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )
 
-    backends, problems = [], []
+    backends: list[str] = []
+    problems: list[str] = []
     for name in BACKENDS.names():
         try:
-            backends.append(f"{name}: {_examine(name)}")
+            backends.append(f"{name}: {(state := _examine(name))}")
+            if state.startswith("ok"):
+                problems += _gpu_problems(name)
         except ServingError as error:
             backends.append(f"{name}: broken")
             problems.append(error.message)
@@ -109,6 +113,13 @@ def _examine(name: str) -> str:
     if reason.endswith(f"No module named '{library}'"):
         return f"its models cannot load until the {library} package is installed"
     raise ServingError(f"{what} needs {library}, which cannot be imported: {reason}")
+
+
+def _gpu_problems(name: str) -> Iterator[str]:
+    trial = getattr(BACKENDS.load(name), "GPU_TRIAL", "")
+    for gpu in inventory().gpus:
+        if problem := gpu_problem(trial, gpu):
+            yield f"the backend '{name}' cannot use GPU {gpu.ordinal}: {problem}"
 
 
 def _major(version: str) -> int:

@@ -1,5 +1,6 @@
 """The one door to the CUDA driver: checked calls, and each GPU's primary context."""
 
+import asyncio
 import ctypes
 import logging
 import threading
@@ -123,6 +124,10 @@ class on_device:
 
 def release(device_id: int, function: str, handle: Any) -> None:
     """Frees a resource. It runs in finalisers, so a failure is logged and not raised."""
+    if loop := asyncio._get_running_loop():
+        # It may wait for the GPU. In two steps, since a finaliser must take no lock.
+        loop.call_soon(loop.run_in_executor, None, release, device_id, function, handle)
+        return
     try:
         with on_device(device_id):
             call(function, handle)

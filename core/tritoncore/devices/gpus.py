@@ -67,7 +67,7 @@ def inventory() -> Inventory:
 
 def _query(ordinal: int) -> Gpu:
     device = call("cuDeviceGet", ordinal)
-    uuid = f"GPU-{UUID(bytes=bytes(call('cuDeviceGetUuid', device).bytes))}"
+    uuid = nvml.full_uuid(str(UUID(bytes=bytes(call("cuDeviceGetUuid", device).bytes))))
     name = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode(errors="replace")
     attribute = bindings().CUdevice_attribute
     major, minor = (

@@ -49,22 +49,34 @@ def cards() -> list[Card]:
 
 
 def handle(uuid: str) -> Any:
-    """The handle for a UUID from CUDA, or None. NVML gives a MIG slice another prefix."""
+    """The handle of a card or a MIG slice, or None."""
     if nvml := library():
-        for spelling in (uuid, uuid.replace("GPU-", "MIG-", 1)):
-            with suppress(nvml.NVMLError):
-                return nvml.nvmlDeviceGetHandleByUUID(spelling)
+        with suppress(nvml.NVMLError):
+            return nvml.nvmlDeviceGetHandleByUUID(uuid)
     return None
 
 
-def card_index(uuid: str) -> int | None:
-    """The index of the card that is, or in the case of a MIG slice holds, this CUDA device."""
-    if (device := handle(uuid)) is None:
-        return None
+def full_uuid(digits: str) -> str:
+    """As `nvidia-smi -L` and CUDA_VISIBLE_DEVICES spell it. CUDA does not say which is a slice."""
+    return f"GPU-{digits}" if handle(f"MIG-{digits}") is None else f"MIG-{digits}"
+
+
+def card_of(device: Any) -> Any:
+    """The card that holds a MIG slice. Any other device is its own card."""
     nvml = library()
     with suppress(nvml.NVMLError):
         if nvml.nvmlDeviceIsMigDeviceHandle(device):
-            device = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device)
-    with suppress(nvml.NVMLError):
-        return int(nvml.nvmlDeviceGetIndex(device))
+            return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device)
+    return device
+
+
+def card_index(uuid: str) -> int | None:
+    if (device := handle(uuid)) is not None:
+        with suppress(library().NVMLError):
+            return int(library().nvmlDeviceGetIndex(card_of(device)))
     return None
+
+
+def memory(device: Any) -> Any:
+    """The first version of this structure counts the driver's own reserve as used."""
+    return library().nvmlDeviceGetMemoryInfo(device, version=library().nvmlMemory_v2)

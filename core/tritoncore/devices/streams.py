@@ -142,6 +142,15 @@ def check_device(device_id: int) -> None:
         call("cuStreamSynchronize", PER_THREAD_STREAM)
 
 
+def check_devices_in_use() -> None:
+    """Reports a sticky error on any GPU that some library in this process has used."""
+    with suppress(CudaError):
+        for device_id in range(call("cuDeviceGetCount")):
+            _, is_active = call("cuDevicePrimaryCtxGetState", call("cuDeviceGet", device_id))
+            if is_active:
+                check_device(device_id)
+
+
 def queue_copy(target: "Array | CudaTensor", source: "Array | CudaTensor", stream: int) -> object:
     """Gives what must stay alive until the stream has done the copy."""
     size = source.nbytes

@@ -52,6 +52,7 @@ class Child:
         self.link = link = Link(process, memory, loop, self._on_broken_link)
         self.executions = Executions(link, loop)
         self.services = ChildServices(link, services, logger)
+        self.services.offered["report_fatal"] = self.replace
         self.calls = Calls(link, services, self.executions.parents)
         link.handlers[wire.STARTED] = self._on_started
         link.handlers[wire.OUTCOME] = self._on_outcome

@@ -37,23 +37,23 @@ _GPU_READINGS: dict[str, tuple[str, Callable[[Any, Any], float]]] = {
     ),
     "nv_gpu_memory_total_bytes": (
         "The GPU's memory, in bytes",
-        lambda api, gpu: api.nvmlDeviceGetMemoryInfo(gpu).total,
+        lambda api, gpu: nvml.memory(gpu).total,
     ),
     "nv_gpu_memory_used_bytes": (
         "GPU memory that any process uses, in bytes",
-        lambda api, gpu: api.nvmlDeviceGetMemoryInfo(gpu).used,
+        lambda api, gpu: nvml.memory(gpu).used,
     ),
     "nv_gpu_power_usage": (
         "The GPU's power draw, in watts",
-        lambda api, gpu: api.nvmlDeviceGetPowerUsage(gpu) / 1000,
+        lambda api, gpu: api.nvmlDeviceGetPowerUsage(nvml.card_of(gpu)) / 1000,
     ),
     "nv_gpu_power_limit": (
         "The GPU's power limit, in watts",
-        lambda api, gpu: api.nvmlDeviceGetPowerManagementLimit(gpu) / 1000,
+        lambda api, gpu: api.nvmlDeviceGetPowerManagementLimit(nvml.card_of(gpu)) / 1000,
     ),
     _ENERGY: (
         "Energy that the GPU has used since it was first read, in joules",
-        lambda api, gpu: api.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
+        lambda api, gpu: api.nvmlDeviceGetTotalEnergyConsumption(nvml.card_of(gpu)) / 1000,
     ),
 }
 

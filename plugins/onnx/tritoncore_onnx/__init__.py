@@ -17,6 +17,7 @@ from tritoncore.backend import (
 
 API_VERSION = 1
 PROCESS = "shared"
+GPU_TRIAL = "from tritoncore_onnx import trial; trial.run()"
 
 
 @hookimpl
@@ -31,6 +32,7 @@ def tritoncore_backend(backend: BackendContext) -> Iterator[Backend]:
         device_kinds=("CPU", "GPU"),
         default_cpu_instances=2,
         accepts_device_tensors=True,
+        gpu_trial=GPU_TRIAL,
     )
 
 

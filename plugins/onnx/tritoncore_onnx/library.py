@@ -2,7 +2,8 @@
 
 import functools
 import os
-from importlib import metadata
+from contextlib import suppress
+from importlib import import_module, metadata
 
 # The first event is sent during the import, too early for the library's own switch.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -10,7 +11,14 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-__all__ = ["InvalidArgument", "advise_on_cuda", "global_pool", "ort", "preload_cuda"]
+__all__ = [
+    "InvalidArgument",
+    "advise_on_cuda",
+    "global_pool",
+    "ort",
+    "preload_cuda",
+    "preload_tensorrt",
+]
 
 
 class GlobalPool:
@@ -32,6 +40,12 @@ global_pool = GlobalPool()
 def preload_cuda() -> None:
     """Finds CUDA and cuDNN in NVIDIA's wheels. They are large, so only GPU instances ask."""
     ort.preload_dlls()
+
+
+def preload_tensorrt() -> None:
+    """TensorRT's wheel keeps its libraries off the library path, and loads them when imported."""
+    with suppress(ImportError, OSError):
+        import_module("tensorrt_libs")
 
 
 def advise_on_cuda() -> str:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from tritoncore.backend import Code, ServingError
 from tritoncore_onnx.files import read_model_file
-from tritoncore_onnx.library import advise_on_cuda, ort, preload_cuda
+from tritoncore_onnx.library import advise_on_cuda, ort, preload_cuda, preload_tensorrt
 from tritoncore_onnx.options import CUDA, OPENVINO, TENSORRT, ModelOptions
 
 Session: TypeAlias = Any
@@ -19,6 +19,8 @@ def open_session(
     _require([name for name, _ in providers], ort.get_available_providers())
     if device_id is not None:
         preload_cuda()
+    if TENSORRT in dict(providers):
+        preload_tensorrt()
     file = read_model_file(path)
     try:
         session_options = options.for_session(threads)
@@ -37,7 +39,7 @@ def _require(wanted: list[str], present: list[str]) -> None:
     if CUDA in wanted and CUDA not in present:
         missing, advice = "CUDA", advise_on_cuda()
     elif TENSORRT in wanted and TENSORRT not in present:
-        missing, advice = "TensorRT", "it needs TensorRT 10's libraries on the library path"
+        missing, advice = "TensorRT", "it needs TensorRT 10: pip install 'tensorrt>=10.1,<11'"
     elif OPENVINO in wanted and OPENVINO not in present:
         missing, advice = "OpenVINO", "install onnxruntime-openvino, or remove the accelerator"
     else:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -16,6 +17,14 @@ import numpy as np
 
 from ._datatypes import Array
 from ._errors import TritonModelException
+
+_PER_THREAD_STREAM = ctypes.c_void_p(2)
+# The errors after which only a new process gets a working context.
+_STICKY = (214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721)
+
+
+class _DriverError(TritonModelException):
+    status = 0
 
 
 @cache
@@ -32,7 +41,9 @@ def _check(driver: ctypes.CDLL, function: str, status: int) -> None:
     if status:
         name = ctypes.c_char_p()
         driver.cuGetErrorName(status, ctypes.byref(name))
-        raise TritonModelException(f"{function} failed: {(name.value or b'').decode() or status}")
+        error = _DriverError(f"{function} failed: {(name.value or b'').decode() or status}")
+        error.status = status
+        raise error
 
 
 def call(function: str, *arguments: Any) -> None:
@@ -62,6 +73,26 @@ def synchronize(device_id: int) -> None:
     """Waits for every stream: a bare capsule does not say which one writes to it."""
     with on_device(device_id):
         call("cuCtxSynchronize")
+
+
+def sticky_error() -> str:
+    """What has ruined a context that some library here uses; empty if nothing has."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return ""
+    count, flags, is_active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    if driver.cuDeviceGetCount(ctypes.byref(count)):
+        return ""
+    try:
+        for device_id in range(count.value):
+            driver.cuDevicePrimaryCtxGetState(device_id, *map(ctypes.byref, (flags, is_active)))
+            if is_active.value:
+                with on_device(device_id):
+                    call("cuStreamSynchronize", _PER_THREAD_STREAM)
+    except _DriverError as error:
+        return str(error) if error.status in _STICKY else ""
+    return ""
 
 
 class _IpcHandle(ctypes.Structure):
@@ -140,6 +171,12 @@ class DeviceArray:
                 ctypes.c_size_t(array.nbytes),
             )
             call("cuCtxSynchronize")  # A copy from pageable memory may return before it lands.
+        return copy
+
+    def copy(self) -> DeviceArray:
+        copy = DeviceArray.empty(self.shape, self.dtype, self.device_id)
+        with on_device(self.device_id):
+            _copy_on_device(copy.address, self.address, self.nbytes)
         return copy
 
     def read_ipc(self, handle: bytes, offset: int) -> None:

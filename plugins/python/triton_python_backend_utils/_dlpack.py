@@ -19,6 +19,7 @@ _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _LEGACY_DEFAULT_STREAM = 1
 # A capsule keeps the pointer to its name, so these must outlive it.
 _FRESH, _USED = b"dltensor", b"used_dltensor"
+_FRESH_VERSIONED, _USED_VERSIONED = b"dltensor_versioned", b"used_dltensor_versioned"
 
 _KINDS = {"i": 0, "u": 1, "f": 2, "b": 6}
 _FORMATS = {
@@ -29,20 +30,35 @@ _FORMATS = {
 _NUMBERS = {form: number for number, form in _FORMATS.items()}
 
 
+_TENSOR_FIELDS = (
+    ("data", ctypes.c_void_p),
+    ("device_type", ctypes.c_int32),
+    ("device_id", ctypes.c_int32),
+    ("ndim", ctypes.c_int32),
+    ("code", ctypes.c_uint8),
+    ("bits", ctypes.c_uint8),
+    ("lanes", ctypes.c_uint16),
+    ("shape", ctypes.POINTER(ctypes.c_int64)),
+    ("strides", ctypes.POINTER(ctypes.c_int64)),
+    ("byte_offset", ctypes.c_uint64),
+)
+_OWNER_FIELDS = (
+    ("manager", ctypes.c_void_p),
+    ("deleter", ctypes.PYFUNCTYPE(None, ctypes.c_void_p)),
+)
+
+
 class _ManagedTensor(ctypes.Structure):
+    _fields_ = (*_TENSOR_FIELDS, *_OWNER_FIELDS)
+
+
+class _VersionedTensor(ctypes.Structure):
     _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-        ("manager", ctypes.c_void_p),
-        ("deleter", ctypes.PYFUNCTYPE(None, ctypes.c_void_p)),
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        *_OWNER_FIELDS,
+        ("flags", ctypes.c_uint64),
+        *_TENSOR_FIELDS,
     )
 
 
@@ -58,7 +74,7 @@ _rename = _capsule_function("PyCapsule_SetName", ctypes.c_int)
 class _Loan:
     """Returns the producer's memory once nothing refers to it."""
 
-    def __init__(self, managed: _ManagedTensor) -> None:
+    def __init__(self, managed: ctypes.Structure) -> None:
         self._deleter = managed.deleter
         self._address = ctypes.addressof(managed)
 
@@ -83,7 +99,14 @@ def consume(source: Any) -> tuple[int, Array | DeviceArray]:
         tensor = Tensor("array", source)
         return tensor._type, tensor._data
     capsule = _capsule_of(source)
-    managed = _ManagedTensor.from_address(_pointer(capsule, _FRESH))
+    managed: ctypes.Structure
+    if _is_valid(capsule, _FRESH):
+        managed, used = _ManagedTensor.from_address(_pointer(capsule, _FRESH)), _USED
+    else:
+        managed = _VersionedTensor.from_address(_pointer(capsule, _FRESH_VERSIONED))
+        used = _USED_VERSIONED
+        if managed.major != 1:
+            raise TritonModelException(f"DLPack version {managed.major} is not supported")
     number = _NUMBERS.get((managed.code, managed.bits))
     if number is None or managed.lanes != 1:
         raise TritonModelException(
@@ -92,7 +115,7 @@ def consume(source: Any) -> tuple[int, Array | DeviceArray]:
         )
     if managed.device_type not in (_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED):
         raise TritonModelException(f"DLPack device type {managed.device_type} is not supported")
-    _rename(capsule, _USED)
+    _rename(capsule, used)
     loan = _Loan(managed)
     dtype = STORAGE[number]
     shape = tuple(managed.shape[: managed.ndim])
@@ -113,9 +136,13 @@ def consume(source: Any) -> tuple[int, Array | DeviceArray]:
 
 def _capsule_of(source: Any) -> Any:
     if hasattr(source, "__dlpack__"):
-        on_gpu = source.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
-        source = source.__dlpack__(stream=_LEGACY_DEFAULT_STREAM) if on_gpu else source.__dlpack__()
-    if not _is_valid(source, _FRESH):
+        device_type, device_id = source.__dlpack_device__()
+        if device_type in (_CUDA, _CUDA_MANAGED):
+            with _cuda.on_device(device_id):  # torch exports only from the current GPU.
+                source = source.__dlpack__(stream=_LEGACY_DEFAULT_STREAM)
+        else:
+            source = source.__dlpack__()
+    if not (_is_valid(source, _FRESH) or _is_valid(source, _FRESH_VERSIONED)):
         raise TritonModelException(
             "from_dlpack needs an object with __dlpack__ or a DLPack capsule that has not been "
             f"used, not {type(source).__name__}"

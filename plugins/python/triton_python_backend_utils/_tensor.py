@@ -74,9 +74,13 @@ class Tensor:
 
     def __dlpack__(self, stream: int | None = None, **options: Any) -> Any:
         # No stream has to wait: a tensor on a GPU is complete by the time it is made.
-        if options.get("dl_device") not in (None, self.__dlpack_device__()) or options.get("copy"):
-            raise BufferError("a Tensor can only be shared as it is, on its own device")
-        return self.to_dlpack()
+        if options.get("dl_device") not in (None, self.__dlpack_device__()):
+            raise BufferError("a Tensor can only be shared on its own device")
+        if not options.get("copy"):
+            return self.to_dlpack()
+        copy = Tensor.__new__(Tensor)
+        copy._name, copy._type, copy._data = self._name, self._type, self._data.copy()
+        return copy.to_dlpack()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         data = self._data

@@ -28,7 +28,7 @@ from tritoncore.ipc.portable.wire import (
     Message,
 )
 
-from .devices import Lent, hand_over
+from .devices import Lent, hand_over, report_if_ruined
 
 _new = object.__new__
 
@@ -138,7 +138,8 @@ def unpack_error(error: tuple[str, int]) -> TritonError:
 
 
 def failure(message: str, code: int = TritonError.INTERNAL) -> Message:
-    """A result that holds only an error."""
+    """A result that holds only an error. Every failure passes here, even one that was caught."""
+    report_if_ruined()
     return [], None, (message, int(code))
 
 

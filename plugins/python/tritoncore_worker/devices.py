@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from triton_python_backend_utils import Logger, TritonModelException, _host
-from triton_python_backend_utils._cuda import DeviceArray
+from triton_python_backend_utils._cuda import DeviceArray, sticky_error
 
 _only_gpu: int | None = None
 _warned = False
@@ -67,6 +67,12 @@ def hand_over(array: DeviceArray) -> tuple[int] | None:
         _warn_of_detour(error)
         return None
     return (token,)
+
+
+def report_if_ruined() -> None:
+    """Has the server replace this worker, if no CUDA call in it can succeed any more."""
+    if error := sticky_error():
+        _host.current.tell("report_fatal", f"CUDA cannot recover in this process: {error}")
 
 
 def _warn_of_detour(error: Exception) -> None:

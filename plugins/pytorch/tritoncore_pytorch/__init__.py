@@ -15,12 +15,14 @@ from tritoncore.backend import (
     ModelContext,
     hookimpl,
 )
+from tritoncore.backend.cuda import TORCH_TRIAL
 from tritoncore_pytorch.files import CODE_FILE, locate
 from tritoncore_pytorch.options import Options, Parameters, invalid, usual_process
 
 API_VERSION = 1
 MODEL_OPTIONS = Options
 PROCESS = usual_process
+GPU_TRIAL = TORCH_TRIAL
 RUNTIMES = (CODE_FILE,)
 
 
@@ -29,15 +31,13 @@ RUNTIMES = (CODE_FILE,)
 def tritoncore_backend(backend: BackendContext) -> Iterator[Backend]:
     if not find_spec("torch"):
         raise invalid("the pytorch backend needs torch; install the build that suits this machine")
-    import torch
-
     from tritoncore_pytorch.threads import Crowd
 
-    can_use_gpus = torch.backends.cuda.is_built()
     yield Backend(
         state=Crowd(backend.cpu_budget),
-        device_kinds=("CPU", "GPU", "MODEL") if can_use_gpus else ("CPU", "MODEL"),
+        device_kinds=("CPU", "GPU", "MODEL"),
         accepts_device_tensors=True,
+        gpu_trial=GPU_TRIAL,
     )
 
 

@@ -1,9 +1,13 @@
 """Builds a plan from an ONNX file, and keeps it for the next load."""
 
+import fcntl
 import hashlib
 import logging
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +17,52 @@ from tritoncore_tensorrt.engine import Engine
 from tritoncore_tensorrt.library import Library
 from tritoncore_tensorrt.options import SHAPE_PARAMETERS, BuildOptions, Shape, invalid
 
+_building: dict[str, threading.Lock] = {}
+
 
 def engine_from_onnx(
     library: Library, source: Path, gpu: Gpu, options: BuildOptions, logger: logging.Logger
 ) -> Engine:
     """The GPU must be current."""
     cached = library.cache_directory / f"{_cache_key(library, source, gpu, options)}.plan"
+    if engine := _from_cache(library, cached, gpu, logger):
+        return engine
+    was_cached = cached.is_file()
+    with _sole_builder(gpu, library.cache_directory):
+        # The build that this one waited for may have been of the same plan.
+        if not was_cached and (engine := _from_cache(library, cached, gpu, logger)):
+            return engine
+        plan = _build_and_store(library, source, gpu, options, cached, logger)
+    return Engine(library, plan, source, gpu.ordinal)
+
+
+def _from_cache(library: Library, cached: Path, gpu: Gpu, logger: logging.Logger) -> Engine | None:
     if cached.is_file():
         try:
             return Engine(library, cached.read_bytes(), cached, gpu.ordinal)
         except (OSError, ServingError) as error:
             logger.warning("the cached plan is unusable, and will be built again: %s", error)
+    return None
 
+
+@contextmanager
+def _sole_builder(gpu: Gpu, folder: Path) -> Iterator[None]:
+    """Builders that share a GPU spoil each other's timings, and so pick slower kernels."""
+    with _building.setdefault(gpu.uuid, threading.Lock()), ExitStack() as stack:
+        with suppress(OSError):  # Storing the plan reports a folder that cannot be written.
+            folder.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((folder / f"{gpu.uuid}.lock").open("a")), fcntl.LOCK_EX)
+        yield
+
+
+def _build_and_store(
+    library: Library,
+    source: Path,
+    gpu: Gpu,
+    options: BuildOptions,
+    cached: Path,
+    logger: logging.Logger,
+) -> Any:
     logger.info("building a plan from %s for the %s; this can take minutes", source, gpu.name)
     started = time.monotonic()
     plan = _build(library, source, options)
@@ -36,7 +74,7 @@ def engine_from_onnx(
             "the plan cannot be cached (%s); set --backend-config=tensorrt,plan-cache-directory",
             error,
         )
-    return Engine(library, plan, source, gpu.ordinal)
+    return plan
 
 
 def _cache_key(library: Library, source: Path, gpu: Gpu, options: BuildOptions) -> str:

@@ -1,6 +1,7 @@
 """A plan, loaded on one GPU and shared by the instances there."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,11 +74,14 @@ class Engine:
             raise self.library.failure(
                 f"TensorRT could not create an execution context on GPU {self.device_id}"
             )
-        if profile.index:
-            if not context.set_optimization_profile_async(profile.index, stream.handle):
-                raise self.library.failure(f"TensorRT could not select profile {profile.index}")
+        if not profile.index:
+            return context
+        with suppress(RuntimeError):  # The reason is in the log.
+            context.set_optimization_profile_async(profile.index, stream.handle)
             stream.synchronize()
-        return context
+            return context
+        del context  # While its GPU is current.
+        raise self.library.failure(f"TensorRT could not select profile {profile.index}")
 
     def close(self) -> None:
         with on_device(self.device_id):

@@ -11,7 +11,7 @@ from tritoncore.backend.cuda import CudaTensor, Stream, pinned_empty
 from tritoncore_tensorrt.context import Buffer, Context, allocate
 from tritoncore_tensorrt.engine import Binding, Engine
 from tritoncore_tensorrt.graphs import Captured, Graphs
-from tritoncore_tensorrt.model import unbatched_inputs
+from tritoncore_tensorrt.model import fixed_rows, unbatched_inputs
 from tritoncore_tensorrt.options import Shape, allocation_strategy, invalid
 from tritoncore_tensorrt.profiles import Extents, choose, select
 
@@ -27,6 +27,7 @@ class Instance:
         self._profiles = select(engine.profiles, list(instance.group.profile))
         self._contexts: dict[int, Context] = {}
         self._last_choice: tuple[Extents, int] | None = None
+        self._fixed_rows = fixed_rows(engine) if instance.model.config.max_batch_size else 0
         policy = instance.model.config.optimization
         self._pin_inputs = policy.input_pinned_memory.enable
         self._pin_outputs = policy.output_pinned_memory.enable
@@ -60,7 +61,25 @@ class Instance:
 
     def execute(self, requests: Batch) -> None:
         stay = all(request.device_outputs for request in requests)
-        requests.run(partial(self._infer, requests.output_names(), stay))
+        infer = self._infer_padded if self._fixed_rows > 1 else self._infer
+        requests.run(partial(infer, requests.output_names(), stay))
+
+    def _infer_padded(
+        self, wanted: list[str], stay: bool, inputs: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """For a plan that takes only full batches. The rest is zeros, which are valid indices."""
+        rows = next(iter(inputs.values())).shape[0]
+        if rows < self._fixed_rows:
+            inputs = {
+                name: np.pad(
+                    on_host(each), [(0, self._fixed_rows - rows)] + [(0, 0)] * len(each.shape[1:])
+                )
+                for name, each in inputs.items()
+            }
+        return {
+            name: each.rows(0, rows) if isinstance(each, CudaTensor) else on_host(each)[:rows]
+            for name, each in self._infer(wanted, stay, inputs).items()
+        }
 
     def _infer(self, wanted: list[str], stay: bool, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         extents = {each.name: _extent(each, inputs) for each in self._engine.inputs}
@@ -94,12 +113,16 @@ class Instance:
 
         for binding in self._engine.inputs:
             buffers[binding.name] = self._stage(binding, inputs[binding.name])
+        for binding in self._engine.outputs:
+            # Inferring shapes already writes these, wherever they were bound last.
+            if binding.is_shape_tensor:
+                buffers[binding.name] = allocate(binding, binding.shape, self._device_id)
         context.bind(buffers)
         shapes = context.resolve(extents)
         outputs = {
             binding.name: allocate(binding, shape, self._device_id)
             for binding in self._engine.outputs
-            if (shape := shapes[binding.name]) is not None
+            if not binding.is_shape_tensor and (shape := shapes[binding.name]) is not None
         }
         buffers.update(outputs)
         context.bind(outputs)

@@ -11,8 +11,8 @@ from typing import Any
 from tritoncore.backend import BackendContext, Code, ServingError
 from tritoncore_tensorrt.options import switch
 
-_MAJORS = ("10", "11")
 _LEVELS = {"INTERNAL_ERROR": logging.ERROR, "ERROR": logging.ERROR, "WARNING": logging.WARNING}
+_registered: set[str] = set()
 
 
 class _RecentErrors(threading.local):
@@ -35,7 +35,6 @@ class Library:
         self._errors = _RecentErrors()
         self._lock = threading.Lock()
         self._started = False
-        self._plugin_runtime: Any = None
         for name in ("coalesce-request-input", "execution-policy"):
             if name in settings:
                 self._log.warning("--backend-config=tensorrt,%s has no effect", name)
@@ -98,10 +97,12 @@ class Library:
             library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         except OSError as error:
             raise ServingError(f"cannot load the TensorRT plugin library {path}: {error}") from None
-        if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
-            self._plugin_runtime = self._plugin_runtime or self.create("Runtime")
-            if self._plugin_runtime.get_plugin_registry().load_library(path) is None:
+        waits = hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")
+        if waits and path not in _registered:
+            # The global registry: a runtime's own is seen by no other. It takes a library once.
+            if self.trt.get_plugin_registry().load_library(path) is None:
                 raise self.failure(f"TensorRT refused the plugin library {path}")
+            _registered.add(path)
 
     def _make_logger(self) -> Any:
         base, errors, log = self.trt.ILogger, self._errors, self._log
@@ -122,12 +123,12 @@ def _import_tensorrt() -> Any:
     except (ImportError, OSError) as error:
         raise ServingError(
             f"TensorRT cannot be imported ({error}); install it with "
-            "pip install 'tensorrt>=10,<12'",
+            "pip install 'tensorrt>=10.1,<12'",
             Code.UNAVAILABLE,
         ) from None
-    if tensorrt.__version__.partition(".")[0] not in _MAJORS:
+    if not (10, 1) <= tuple(map(int, tensorrt.__version__.split(".")[:2])) < (12, 0):
         raise ServingError(
-            f"TensorRT {tensorrt.__version__} is installed, but this backend needs 10 or 11",
+            f"TensorRT {tensorrt.__version__} is installed, but this backend needs 10.1 to 11",
             Code.UNSUPPORTED,
         )
     return tensorrt

@@ -64,14 +64,25 @@ class Model:
             )
             for names in [list(group.profile) for group in config.instance_group] or [[]]
         )
+        rows = fixed_rows(engine)
+        if model.auto_complete and not config.HasField("max_batch_size"):
+            ranks = {each.name: len(each.shape) for each in engine.inputs}
+            if rows and any(0 < len(t.dims) == ranks.get(t.name, 0) - 1 for t in config.input):
+                config.max_batch_size = rows
+        batches = bool(rows and config.max_batch_size)
+        listed = {tensor.name: tensor for tensor in config.input}
         complete_config(
             config,
-            inputs=map(_spec, engine.inputs),
-            outputs=map(_spec, engine.outputs),
+            inputs=[_spec(each, batches, listed.get(each.name)) for each in engine.inputs],
+            outputs=[_spec(each, batches) for each in engine.outputs],
             can_batch=model.auto_complete and not config.max_batch_size and _can_batch(engine),
             default_max_batch_size=limit,
             auto_complete=model.auto_complete,
         )
+        # Triton does so even for a config that is complete, with this backend alone.
+        has_scheduler = config.WhichOneof("scheduling_choice")
+        if model.auto_complete and config.max_batch_size > 1 and not has_scheduler:
+            config.dynamic_batching.SetInParent()
 
     @contextmanager
     def engine_for(self, instance: InstanceContext) -> Iterator[Engine]:
@@ -121,6 +132,13 @@ def unbatched_inputs(config: ModelConfig) -> set[str]:
     return ragged.union(*(rule.target_name for rule in config.batch_input))
 
 
+def fixed_rows(engine: Engine) -> int:
+    """The first size that all of a plan's tensors have, if it is fixed; otherwise 0."""
+    tensors = engine.inputs + engine.outputs
+    sizes = {each.shape[0] if each.shape and not each.is_shape_tensor else 0 for each in tensors}
+    return max(sizes.pop(), 0) if len(sizes) == 1 else 0
+
+
 def _can_batch(engine: Engine) -> bool:
     """Whether all tensors share a variable first size. One that depends on the data does not."""
     if any(each.shape[:1] != (-1,) for each in engine.inputs + engine.outputs):
@@ -141,8 +159,14 @@ def _can_batch(engine: Engine) -> bool:
     return all(shape and shape[0] == rows for shape in outputs.values())
 
 
-def _spec(binding: Binding) -> TensorSpec:
-    return TensorSpec(binding.name, _CONFIG_TYPES[binding.dtype], binding.shape)
+def _spec(binding: Binding, has_fixed_batch: bool, listed: Any = None) -> TensorSpec:
+    """A config may say -1 for a fixed size, as in Triton. The profile then checks each request."""
+    shape = [-1, *binding.shape[1:]] if has_fixed_batch else list(binding.shape)
+    if listed is not None and not (listed.HasField("reshape") or binding.is_shape_tensor):
+        for axis, size in zip(reversed(range(len(shape))), reversed(listed.dims), strict=False):
+            if size == -1:
+                shape[axis] = -1
+    return TensorSpec(binding.name, _CONFIG_TYPES[binding.dtype], tuple(shape))
 
 
 def _mark_shape_tensors(listed: Any, bindings: list[Binding], kind: str, may_add: bool) -> None:

@@ -16,10 +16,12 @@ from tritoncore.backend import (
     ModelContext,
     hookimpl,
 )
+from tritoncore.backend.cuda import TORCH_TRIAL
 from tritoncore_transformers.model import HubModel, trusts_remote_code
 from tritoncore_transformers.options import Options
 
 API_VERSION = 1
+GPU_TRIAL = TORCH_TRIAL
 MODEL_OPTIONS = Options
 # These models run Python for every layer, so two in one process would wait for each other's GIL.
 PROCESS = "own"
@@ -28,7 +30,9 @@ PROCESS = "own"
 @hookimpl
 @contextmanager
 def tritoncore_backend(backend: BackendContext) -> Iterator[Backend]:
-    yield Backend(state=trusts_remote_code(backend), device_kinds=("CPU", "GPU"))
+    yield Backend(
+        state=trusts_remote_code(backend), device_kinds=("CPU", "GPU"), gpu_trial=GPU_TRIAL
+    )
 
 
 @hookimpl

@@ -179,7 +179,7 @@ int cuInit(unsigned flags) {
   while (!started && device_count < CARDS && (entry = strsep(&rest, ",")) && *entry) {
     int found = -1;
     for (int i = 0; i < CARDS; i++)
-      if (entry[1] ? !strncmp(entry, cards[i].uuid, strlen(entry)) : *entry == '0' + i) found = i;
+      if (entry[1] ? !strncmp(entry, device_name(i), strlen(entry)) : *entry == '0' + i) found = i;
     if (found < 0) break;
     visible[device_count++] = found;
   }
@@ -208,6 +208,11 @@ int cuDevicePrimaryCtxRetain(int **context, int device) {
   LOCKED;
   if (!contexts[device]++) note("context %d", visible[device]);
   return *context = contexts + device, OK;
+}
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+  VALID(device);
+  return *flags = 0, *active = contexts[device] > 0, OK;
 }
 
 int cuCtxPushCurrent_v2(int *context) {

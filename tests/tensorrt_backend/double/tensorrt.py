@@ -7,6 +7,7 @@ keeps the rules that TensorRT's manual states; no test here shows that TensorRT 
 import ctypes
 import json
 import math
+import time
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ from tensorrt_bindings import (  # noqa: F401
 )
 
 _cuda = ctypes.CDLL("libcuda.so.1")
-_registered = set()
+_building = set()
 _SCRATCH_BYTES = 1000
 _POISON = 666
 
@@ -69,9 +70,21 @@ def init_libnvinfer_plugins(logger, namespace):
 
 @like(real)
 class IPluginRegistry:
+    def __init__(self):
+        self._libraries = set()
+
     def load_library(self, path):
-        _registered.add(Path(path).stem)
+        if Path(path).stem in self._libraries:
+            return None
+        self._libraries.add(Path(path).stem)
         return object()
+
+
+_global_registry = IPluginRegistry()
+
+
+def get_plugin_registry():
+    return _global_registry
 
 
 @like(real)
@@ -81,9 +94,10 @@ class Runtime(_OnDevice):
     def __init__(self, logger):
         self._claim()
         self._logger = logger
+        self._registry = IPluginRegistry()
 
     def get_plugin_registry(self):
-        return IPluginRegistry()
+        return self._registry
 
     def deserialize_cuda_engine(self, blob):
         self._check()
@@ -93,7 +107,11 @@ class Runtime(_OnDevice):
             return _error(self._logger, "magic tag does not match")
         if plan.get("version", __version__) != __version__:
             return _error(self._logger, f"expecting library version {plan['version']}")
-        if plan.get("plugin") not in (None, *_registered):
+        if plan.get("plugin") not in (
+            None,
+            *_global_registry._libraries,
+            *self._registry._libraries,
+        ):
             return _error(self._logger, f"cannot find the plugin {plan['plugin']}")
         if plan.get("host_code") and not self.engine_host_code_allowed:
             return _error(self._logger, "host code is not allowed")
@@ -170,8 +188,11 @@ class IExecutionContext(_OnDevice):
         self._has_scratch = bool(memory) and size >= _SCRATCH_BYTES
 
     def set_optimization_profile_async(self, profile, stream):
+        if profile >= len(self._plan["profiles"]) or profile == self._plan.get("broken_profile"):
+            _error(self._logger, "the profile cannot be selected")
+            raise RuntimeError("Error in set optimization profile async.")
         self._profile = profile
-        return profile < len(self._plan["profiles"])
+        return True
 
     def set_input_shape(self, name, shape):
         _require(not self._captured, "a captured context was changed")
@@ -193,6 +214,8 @@ class IExecutionContext(_OnDevice):
     def infer_shapes(self):
         missing = [name for name in self._plan["inputs"] if name not in self._shapes]
         for name, output in self._plan["outputs"].items():
+            if not missing and output["op"] == "shape" and name in self._addresses:
+                self._host_values(name)[:] = self._shapes[output["of"]]
             if not missing and output["op"] == "reshape":
                 wanted = math.prod(self.get_tensor_shape(name))
                 if wanted != math.prod(self._shapes[output["of"]]):
@@ -333,6 +356,10 @@ class Builder(_OnDevice):
     def build_serialized_network(self, network, config):
         self._check()
         _note(f"build {self._device}")
+        _require(self._device not in _building, "two builders timed their kernels on one GPU")
+        _building.add(self._device)
+        time.sleep(0.05)
+        _building.remove(self._device)
         name = network._input.name
         tensor = {"type": "FLOAT", "shape": list(network._input.shape)}
         plan = {

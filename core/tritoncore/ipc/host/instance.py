@@ -99,6 +99,7 @@ class InstanceInHost:
             health=_Health(self._requests.channel, self._number),
             **given,
         )
+        self._requests.may_use_gpus |= self._context.kind != "CPU"
         lifetime = instance_lifetime(model.hooks, self._context)
         if isinstance(lifetime, AbstractAsyncContextManager):
             instance = self._on_loop(lifetime.__aenter__())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tritoncore.backend import Request
+from tritoncore.devices.streams import check_devices_in_use
 from tritoncore.errors import ServingError, as_serving_error
 from tritoncore.ipc.codec import TYPE_NUMBERS, pack_error, pack_parameters
 from tritoncore.ipc.host.devices import Devices
@@ -30,6 +31,7 @@ class Requests:
         self.open: dict[int, HostedRequest] = {}
         self.devices = Devices(channel)
         self.codec = self.devices.codec
+        self.may_use_gpus = False
         channel.handlers[wire.CANCEL] = self._cancel
         channel.handlers[wire.CREDIT] = self._credit
 
@@ -220,6 +222,9 @@ class HostedRequest(Request):
                 self._result = [], None, pack_error(as_serving_error(error))
 
     def fail(self, error: ServingError, *, final: bool = True) -> None:
+        if self._requests.may_use_gpus:
+            # Before the answer, so that the caller's next request goes to the new host.
+            check_devices_in_use()
         final = final or not self.credits
         if self._take() if final else self.key in self._requests.open:
             self._post(([], None, pack_error(error)), final=final)

@@ -57,7 +57,6 @@ class Host:
         child.services.offered |= {
             "load_model": lambda model, *what: self._services_of(model).load_model(*what),
             "unload_model": lambda model, *what: self._services_of(model).unload_model(*what),
-            "report_fatal": child.replace,
         }
         return await child.command("tritoncore_backend", dict(backend.config))
 
