@@ -20,6 +20,7 @@ from tritoncore.backend import (
     on_host,
 )
 from tritoncore_pytorch.files import Format, locate
+from tritoncore_pytorch.heap import keep_activations_mapped
 from tritoncore_pytorch.model import TorchModel
 from tritoncore_pytorch.tensors import GpuTransfers, HostTransfers, check_type, from_python
 from tritoncore_pytorch.threads import use_threads
@@ -44,6 +45,8 @@ class TorchInstance:
         self._program = model.open(path, found, device)
         backend = instance.model.backend
         on_cpu = instance.kind == "CPU"
+        if on_cpu:
+            keep_activations_mapped()
         threads = backend.cpu_budget if on_cpu and self._program.is_pure else instance.threads
         use_threads(threads := model.parameters.threads or threads)
         self._turn: Callable[[], AbstractContextManager[None]] = nullcontext
