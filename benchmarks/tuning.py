@@ -1,7 +1,8 @@
 """Batching that tunes itself, beside the best of a sweep of fixed settings.
 
-Each setting is a fresh load of the model, with one instance. Callers share one gRPC stream, and
-either wait for their answers or arrive at random, a fifth faster than any setting has answered.
+Each copy has one instance, and the tuned one stays loaded as the load changes. Callers
+share one gRPC stream, and either wait for their answers or arrive at random, a fifth faster than
+any setting has answered.
 `lengths` is different: MiniLM on texts of log-normal length, beside bare ONNX Runtime.
 """
 
@@ -35,23 +36,25 @@ from benchmarks.servers import Server, serve
 CURVES = {"fixed-cost": (10, 0.2, 0), "linear": (0.2, 3, 0), "knee": (4, 1, 1.5)}
 MODELS = [*CURVES, "minilm", "resnet", "lengths"]
 LARGEST = 32
+THREADS = "intra_op_thread_count"
 
 
 @dataclass
 class Bench:
     server: Server
+    model: str
     requests: Iterator[Any]
     seconds: float
 
     def load(self, cap: int, delay_us: int = 0, instances: int = 1, **parameters: str) -> None:
-        config = json.loads(self.server.call("/v2/models/m/config"))
+        config = json.loads(self.server.call(f"/v2/models/{self.model}/config"))
         config["max_batch_size"] = cap
         config["dynamic_batching"] = {"max_queue_delay_microseconds": delay_us}
         config["instance_group"] = [{"kind": "KIND_CPU", "count": instances}]
         for name, value in parameters.items():
-            config["parameters"][f"tritoncore.{name}"] = {"string_value": value}
+            config["parameters"][name if name == THREADS else f"tritoncore.{name}"] = {"string_value": value}
         body = {"parameters": {"config": json.dumps(config)}}
-        self.server.call("/v2/repository/models/m/load", json.dumps(body).encode())
+        self.server.call(f"/v2/repository/models/{self.model}/load", json.dumps(body).encode())
 
     def rate(self, callers: int, per_second: float, settling: float) -> float:
         """Answers a second. Without callers who wait, requests arrive at `per_second`."""
@@ -89,8 +92,8 @@ class Bench:
         return (last - first) / (answers[last] - answers[first])
 
 
-def messages(samples: Sequence[networks.Inputs]) -> Iterator[Any]:
-    requests = [service_pb2.ModelInferRequest(model_name="m") for _ in samples]
+def messages(model: str, samples: Sequence[networks.Inputs]) -> Iterator[Any]:
+    requests = [service_pb2.ModelInferRequest(model_name=model) for _ in samples]
     for request, inputs in zip(requests, samples, strict=True):
         for name, array in inputs.items():
             request.inputs.add(
@@ -113,9 +116,13 @@ def prepare(repository: Path, model: str) -> list[networks.Inputs]:
     return networks.texts(networks.log_normal_lengths(128) if model == "lengths" else [16] * 64)
 
 
-def against_sweep(bench: Bench, options: Any) -> list[dict[str, object]]:
+def against_sweep(
+    bench: Bench, tuned: Bench, plain: Bench, options: Any
+) -> list[dict[str, object]]:
     rows: list[dict[str, object]] = []
     most = 0.0
+    tuned.load(LARGEST)
+    plain.load(LARGEST, tune="off")
     for callers in options.callers:
         per_second = 1.2 * most
         swept = {}
@@ -127,24 +134,20 @@ def against_sweep(bench: Bench, options: Any) -> list[dict[str, object]]:
             swept[setting] = bench.rate(callers, per_second, 0.3)
         best = max(swept, key=swept.__getitem__)
         # The best of many noisy figures is too high, so it is measured again.
-        pairs = []
-        for _ in range(options.rounds):
-            bench.load(*best, tune="off")
-            fixed = bench.rate(callers, per_second, 0.3)
-            bench.load(LARGEST, tune="on")
-            pairs.append(
-                (fixed, bench.rate(callers, per_second, options.learning * (callers != 1)))
-            )
+        bench.load(*best, tune="off")
+        tuned.rate(callers, per_second, options.learning)
+        rounds = [
+            [each.rate(callers, per_second, 0.3) for each in (bench, plain, tuned)]
+            for _ in range(options.rounds)
+        ]
         most = max(most, *swept.values())
-        bench.load(LARGEST, tune="off")
-        fixed, tuned = (median(each) for each in zip(*pairs, strict=True))
         rows.append(
             {
                 "Callers": callers or "open",
                 "Best cap, delay (µs)": best,
-                "Its answers/s": fixed,
-                "Untuned": bench.rate(callers, per_second, 0.3) / fixed,
-                "Tuned": tuned / fixed,
+                "Its answers/s": median(each[0] for each in rounds),
+                "Untuned": median(each[1] / each[0] for each in rounds),
+                "Tuned": median(each[2] / each[0] for each in rounds),
             }
         )
     return rows
@@ -191,9 +194,11 @@ def against_bare(
         "pad": ",".join(f"{name}=0" for name in networks.MINILM_INPUTS),
         "cut_back": "last_hidden_state",
     }
-    bench.load(LARGEST, instances=2, tune="off")
+    # The server divides the CPUs as bare ONNX Runtime does at its best.
+    threads = {THREADS: str(cpus // best[0])}
+    bench.load(LARGEST, 0, best[0], tune="off", **threads)
     plain = bench.rate(len(samples), 0, 1)
-    bench.load(LARGEST, instances=2, tune="on", **padding)
+    bench.load(LARGEST, 0, best[0], tune="on", **threads, **padding)
     for number in range(options.rounds):
         served = bench.rate(len(samples), 0, 1 if number else options.learning)
         time.sleep(0.3)  # For the batches that were left running.
@@ -218,7 +223,7 @@ def against_bare(
 
 
 def main() -> None:
-    parser = report.parser(__doc__, seconds=2, rounds=3)
+    parser = report.parser(__doc__, seconds=1, rounds=5)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--caps", type=int, nargs="+", default=[1, 2, 4, 8, 16, LARGEST])
     parser.add_argument(
@@ -228,19 +233,25 @@ def main() -> None:
         default=[1, 8, 64, 0],
         help="0, after another, is open load",
     )
-    parser.add_argument("--learning", type=float, default=5, help="seconds before the tuned figure")
+    parser.add_argument(
+        "--learning", type=float, default=4, help="seconds after each change of load"
+    )
     options = parser.parse_args()
 
     for model in options.models:
         with scratch() as repository:
             samples = prepare(repository, model)
-            with serve(repository, "--model-control-mode=explicit", "--load-model=m") as server:
-                bench = Bench(server, messages(samples), options.seconds)
-                rows = (
-                    against_bare(bench, samples, options)
-                    if model == "lengths"
-                    else against_sweep(bench, options)
+            names = ["m"] if model == "lengths" else ["m", "tuned", "plain"]
+            for name in names[1:]:
+                shutil.copytree(repository / "m", repository / name)
+            with serve(repository, "--model-control-mode=explicit", "--load-model=*") as server:
+                bench, *others = (
+                    Bench(server, name, messages(name, samples), options.seconds) for name in names
                 )
+                if others:
+                    rows = against_sweep(bench, others[0], others[1], options)
+                else:
+                    rows = against_bare(bench, samples, options)
         print(f"{model}\n{report.table(rows)}", flush=True)
     print(report.machine())
 
