@@ -52,7 +52,9 @@ class Bench:
         config["dynamic_batching"] = {"max_queue_delay_microseconds": delay_us}
         config["instance_group"] = [{"kind": "KIND_CPU", "count": instances}]
         for name, value in parameters.items():
-            config["parameters"][name if name == THREADS else f"tritoncore.{name}"] = {"string_value": value}
+            config["parameters"][name if name == THREADS else f"tritoncore.{name}"] = {
+                "string_value": value
+            }
         body = {"parameters": {"config": json.dumps(config)}}
         self.server.call(f"/v2/repository/models/{self.model}/load", json.dumps(body).encode())
 

@@ -5,7 +5,8 @@ so every batch is half the size that it could be. Waiting once for the group jus
 them, which pays if it takes less than a batch's fixed cost. Waits that end short grow rare.
 """
 
-_SHORTEST_NS = 250_000
+# Callers seldom come back in less, and a wait that short costs as much as it could save.
+_SHORTEST_NS = 1_000_000
 _MOST_SKIPPED, _LONGEST_PAUSE_NS = 64, 4 * 10**9
 
 

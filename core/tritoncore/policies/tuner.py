@@ -22,6 +22,8 @@ _EQUAL, _NEAR = 1.03, 1.15
 _REST_FOR_LOSS, _REST_FOR_DURATION = 200, 30
 _OUTLIER = 3
 _REVIEW_NS = 10_000_000
+# A quicker batch is mostly the trip to its instance, which a smaller one cannot shorten.
+_WORTH_A_TRIAL_NS = 2_000_000
 
 
 @dataclass(slots=True)
@@ -87,7 +89,8 @@ class Tuner:
             if self._batches < _FIRST_BATCHES:
                 return
             self._review()
-            if requests > 1 and not has_lost:
+            is_slow = size.ns > min(_WORTH_A_TRIAL_NS, self._target_ns / 2)
+            if requests > 1 and is_slow and not has_lost:
                 self._trial = self._choose_trial(power)
             self.limit = self.cap if self._trial is None else 1 << self._trial
 
