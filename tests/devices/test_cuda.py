@@ -96,3 +96,10 @@ def test_importing_the_api_loads_no_nvidia_library():
         "print({name.split('.')[0] for name in sys.modules.keys() - old} & {'cuda', 'pynvml'})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_the_proof_fails_where_no_case_can_run(tmp_path):
+    driver, report = Driver(tmp_path, CUDA_VISIBLE_DEVICES=""), tmp_path / "report.md"
+    driver.python("scripts/gpu-proof", f"--report={report}", status=1)
+    assert "No case passed on a GPU" in report.read_text()
+    assert "Hidden from CUDA by CUDA_VISIBLE_DEVICES" in report.read_text()

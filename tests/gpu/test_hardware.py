@@ -1,38 +1,21 @@
-"""`pytest -m gpu tests/gpu` on a machine with an NVIDIA GPU. Without one, all of it is skipped."""
+"""ONNX Runtime and TensorRT on a real GPU. scripts/gpu-proof runs this folder."""
 
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from tests.devices.serving import Session
-from tests.devices.standin import ROOT
 from tests.support.repository import parameter
 from tests.support.waiting import wait_until
 from tests.tensorrt_backend.plans import onnx_graph
-from tritoncore.devices.gpus import inventory
+from tritoncore.backend.cuda import on_device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
-needs_tensorrt = pytest.mark.skipif(not find_spec("tensorrt"), reason="TensorRT is not installed")
-BACKENDS = ["onnxruntime", pytest.param("tensorrt", marks=needs_tensorrt)]
+NEEDS = {"onnxruntime": ("onnxruntime", "tritoncore_onnx"), "tensorrt": ("tensorrt",)}
+BACKENDS = list(NEEDS)
 VALUES = np.arange(12, dtype=np.float32).reshape(4, 3)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def gpus():
-    return inventory().gpus or pytest.skip(inventory().describe())
-
-
-@pytest.fixture(scope="module")
-def server(gpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpu")
-    flag = f"--backend-config=tensorrt,plan-cache-directory={folder / 'plans'}"
-    with Session(folder, None, flag) as session:
-        yield session
 
 
 def load(server, backend, *config, graph=None):
@@ -49,14 +32,9 @@ def one_node(operator, inputs, output):
     return helper.make_model(graph, opset_imports=opset, ir_version=8).SerializeToString()
 
 
-@pytest.mark.parametrize("cases", ["cuda_cases.py", "serving_cases.py"])
-def test_device_tensors(cases):
-    command = [sys.executable, "-m", "pytest", "-m", "", f"tests/devices/{cases}"]
-    subprocess.run(command, cwd=ROOT, check=True)
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_every_gpu_gets_work(server, gpus, backend):
+def test_every_gpu_gets_work(server, needs, gpus, backend):
+    needs(*NEEDS[backend])
     name = load(server, backend, "instance_group { kind: KIND_GPU count: 2 }")
 
     def check(number):
@@ -74,16 +52,76 @@ def test_every_gpu_gets_work(server, gpus, backend):
 
 @pytest.mark.parametrize("first", BACKENDS)
 @pytest.mark.parametrize("second", BACKENDS)
-@pytest.mark.parametrize("across", [False, True])
-def test_ensembles(server, gpus, first, second, across):
-    places = zip((first, second), (0, gpus[-1].ordinal if across else 0), strict=True)
+def test_ensembles(server, needs, first, second, second_gpu):
+    needs(*NEEDS[first], *NEEDS[second])
+    places = (first, 0), (second, second_gpu)
     steps = [load(server, backend, f"instance_group {{ gpus: {gpu} }}") for backend, gpu in places]
     answer = server.infer(server.load_chain(*steps), X=VALUES)
     np.testing.assert_array_equal(answer["Y"], 4 * VALUES)
 
 
-@needs_tensorrt
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("number", "dtype"), [(TensorProto.FLOAT, "f4"), (TensorProto.FLOAT16, "f2")])
+def test_batches_of_images_of_many_sizes(server, needs, backend, number, dtype):
+    needs(*NEEDS[backend])
+    shape = ["rows", 3, 224, 224]
+    graph = one_node("Neg", [("X", number, shape)], ("Y", number, shape))
+    name = load(server, backend, "max_batch_size: 32 instance_group { gpus: 0 }", graph=graph)
+
+    def check(seed):
+        images = np.random.default_rng(seed).integers(0, 256, (seed % 16 + 1, *shape[1:]), "u1")
+        np.testing.assert_array_equal(-server.infer(name, X=images.astype(dtype))["Y"], images)
+
+    with ThreadPoolExecutor(8) as clients:
+        list(clients.map(check, range(64)))
+
+
+def test_onnx_runtimes_tensorrt_accelerator(server, needs):
+    needs(*NEEDS["onnxruntime"], "tensorrt")
+    if not sys.modules["tensorrt"].__version__.startswith("10."):
+        pytest.skip("ONNX Runtime's provider needs TensorRT 10")
+    accelerator = 'execution_accelerators { gpu_execution_accelerator { name: "tensorrt" } }'
+    name = load(server, "onnxruntime", f"optimization {{ {accelerator} }}")
+    np.testing.assert_array_equal(server.infer(name, X=VALUES)["Y"], 2 * VALUES)
+
+
+def build_plan(graph, *profiles):
+    """Each profile is the least and the most shape of X."""
+    import tensorrt as trt
+
+    with on_device(0):
+        builder = trt.Builder(logger := trt.Logger())
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
+        assert parser.parse(graph)
+        for least, most in profiles:
+            profile = builder.create_optimization_profile()
+            profile.set_shape("X", least, most, most)
+            config.add_optimization_profile(profile)
+        return {"model.plan": bytes(builder.build_serialized_network(network, config))}
+
+
 class TestTensorRt:
+    @pytest.fixture(autouse=True)
+    def tensorrt(self, needs):
+        needs("tensorrt")
+
+    def test_a_plan_with_two_profiles(self, server):
+        files = build_plan(onnx_graph(), [(1, 3), (2, 3)], [(3, 3), (4, 3)])
+        group = 'instance_group { gpus: 0 profile: ["0", "1"] }'
+        name = server.load('backend: "tensorrt"', group, files=files)
+        for count in (1, 4, 2, 3):
+            answer = server.infer(name, X=VALUES[:count])
+            np.testing.assert_array_equal(answer["Y"], 2 * VALUES[:count])
+
+    def test_a_plan_that_gives_its_inputs_shape(self, server):
+        given = ("X", TensorProto.FLOAT, ["a", "b"])
+        graph = one_node("Shape", [given], ("Y", TensorProto.INT64, [2]))
+        files = build_plan(graph, [(1, 1), (4, 3)])
+        name = server.load('backend: "tensorrt" instance_group { gpus: 0 }', files=files)
+        for rows, columns in [(4, 3), (1, 2), (3, 1), (3, 1)]:
+            assert server.infer(name, X=VALUES[:rows, :columns])["Y"].tolist() == [rows, columns]
+
     def test_cuda_graphs(self, server):
         name = load(server, "tensorrt", "optimization { cuda { graphs: true } }")
         for count in (4, 1, 3):

@@ -6,7 +6,6 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from tests.devices.serving import Session
 from tests.support.repository import gives, parameter, takes
 from tests.support.waiting import wait_until
 
@@ -33,12 +32,9 @@ class Affine(torch.nn.Module):
 UNCOMPILED = parameter("TORCH_COMPILE_OPTIONAL_PARAMETERS", '{\\"disable\\": true}')
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    if not torch.cuda.is_available():
-        pytest.skip(f"torch {torch.__version__} finds no GPU")
-    with Session(tmp_path_factory.mktemp("gpu"), None) as session:
-        yield session
+@pytest.fixture(scope="module", autouse=True)
+def torch_for_cuda(needs):
+    needs("tritoncore_pytorch")
 
 
 def in_format(name, folder):
@@ -69,10 +65,9 @@ def test_each_format_on_every_gpu_under_load(server, tmp_path, form):
         list(clients.map(check, range(400)))
 
 
-@pytest.mark.parametrize("across", [False, True])
-def test_steps_pass_device_tensors_and_cannot_write_to_them(server, across):
+def test_steps_pass_device_tensors_and_cannot_write_to_them(server, second_gpu):
     files = script("def forward(self, x):\n  assert x.is_cuda\n  return x.mul_(2)")
-    gpus = 0, (torch.cuda.device_count() - 1) * across
+    gpus = 0, second_gpu
     steps = [
         server.load(TORCH, *TENSORS, f"instance_group {{ gpus: {gpu} }}", files=files)
         for gpu in gpus

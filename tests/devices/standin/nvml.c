@@ -11,6 +11,7 @@ typedef intptr_t Handle; /* The card's place in `cards`, plus one. */
 #define SLICE 3
 
 int nvmlInitWithFlags(unsigned flags) { return getenv("STANDIN_NO_NVML") ? VERSION_MISMATCH : OK; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return strncpy(out, "0.0 (stand-in)", size), OK; }
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = CARDS, OK; }
