@@ -15,6 +15,7 @@ from tritoncore.control import EngineControl
 from tritoncore.devices.cgroups import memory_limit
 from tritoncore.devices.driver import reporting_fatal_errors
 from tritoncore.devices.gpus import inventory
+from tritoncore.devices.memory import limit_pools
 from tritoncore.errors import ServingError, shutting_down
 from tritoncore.messages import Call, InferRequest, InferResponse, OnResponse, Window
 from tritoncore.metrics import Metrics
@@ -53,6 +54,7 @@ class Engine:
         self.metric_family = self.metrics.family
         self.report_fatal = self.runtime.report_fatal
         self._frontends_account = Account(self.runtime.budget)
+        limit_pools(settings.pinned_memory_pool_byte_size, settings.cuda_memory_pool_byte_size)
         self._resources = ExitStack()
         self._resources.callback(self.runtime.alarms.close)
         self._resources.enter_context(reporting_fatal_errors(self.report_fatal))

@@ -51,6 +51,9 @@ class Settings:
     """0 derives it from the affinity mask and the cgroup quota."""
     gpu_fallback_to_cpu: bool = False
     min_supported_compute_capability: float = 6.0
+    pinned_memory_pool_byte_size: int = 256 << 20
+    cuda_memory_pool_byte_size: Sequence[tuple[int, int]] = ()
+    """Pairs of a GPU and its bytes."""
 
     rate_limit: Literal["off", "execution_count"] = "off"
     rate_limit_resource: Sequence[ResourceLimit] = ()

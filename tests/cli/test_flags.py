@@ -51,7 +51,7 @@ def test_help_has_every_triton_flag_in_groups_with_defaults(capsys):
 def test_defaults_are_those_of_the_embedded_server():
     settings = settings_from(REPOSITORY)
     assert (
-        replace(settings, model_repository=(), load_model=(), rate_limit_resource=()) == Settings()
+        replace(settings, model_repository=(), load_model=(), rate_limit_resource=(), cuda_memory_pool_byte_size=()) == Settings()
     )
     assert list(idle_flag_warnings(settings)) == []
 
@@ -143,10 +143,15 @@ def test_flags_that_cannot_work_are_refused(flags, message):
         settings_from(REPOSITORY, *flags.split())
 
 
+def test_each_gpu_has_its_own_pool_size():
+    flags = ["--cuda-memory-pool-byte-size=0:1", "--cuda-memory-pool-byte-size", "1:2"]
+    assert dict(settings_from(REPOSITORY, *flags).cuda_memory_pool_byte_size) == {0: 1, 1: 2}
+
+
 def test_flag_without_effect_is_warned_about_once_and_by_name():
-    flags = ["--cuda-memory-pool-byte-size=0:1", "--cuda-memory-pool-byte-size", "1:1"]
+    flags = ["--cuda-virtual-address-size=0:1", "--cuda-virtual-address-size", "1:1"]
     (warning,) = no_effect_warnings(parse(REPOSITORY, *flags, "--allow-sagemaker=false"))
-    assert warning.startswith("--cuda-memory-pool-byte-size has no effect: ")
+    assert warning.startswith("--cuda-virtual-address-size has no effect: ")
 
 
 @pytest.mark.parametrize(

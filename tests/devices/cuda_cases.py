@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -141,10 +142,11 @@ def test_a_spoilt_capture_leaves_the_stream_usable():
 
 
 def test_pinned_memory_is_bounded():
-    half = memory.PINNED_LIMIT // 2
+    half = memory.pinned_limit() // 2
     arrays = [pinned_empty((half,), DTYPES["UINT8"], 0) for _ in range(3)]
     assert [array.flags.owndata for array in arrays] == [False, False, True]
-    assert memory.pinned_bytes_in_use() == memory.PINNED_LIMIT
+    assert [memory.is_pinned(array[1:]) for array in arrays] == [True, True, False]
+    assert memory.pinned_bytes_in_use() == memory.pinned_limit()
     del arrays
     assert memory.pinned_bytes_in_use() == 0
 
@@ -218,6 +220,18 @@ def test_a_python_model_takes_a_tensor_from_a_gpu_that_is_not_current():
     copy = pb.Tensor.from_dlpack("Y", tensor.__dlpack__(copy=True))
     assert copy._data.address != tensor._data.address
     np.testing.assert_array_equal(copy.as_numpy(), VALUES)
+
+
+@standin_only
+@pytest.mark.parametrize("take", [CudaTensor.empty, pinned_empty])
+@pytest.mark.parametrize(("most", "side"), [(64, 224), (16, 640)])
+def test_varying_batches_settle_on_their_blocks(take, most, side):
+    in_flight = deque(maxlen=2)
+    for rows in np.random.default_rng(0).integers(1, most + 1, (2, 1000)).tolist():
+        assert take_violations() == []
+        for count in rows:
+            in_flight.append(take((count, 3, side, side), VALUES.dtype, 0))
+    assert LOG.read_text() == ""  # No allocation, and no free with its wait for the whole device.
 
 
 @standin_only

@@ -61,7 +61,9 @@ def test_ensembles(server, needs, first, second, second_gpu):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("number", "dtype"), [(TensorProto.FLOAT, "f4"), (TensorProto.FLOAT16, "f2")])
+@pytest.mark.parametrize(
+    ("number", "dtype"), [(TensorProto.FLOAT, "f4"), (TensorProto.FLOAT16, "f2")]
+)
 def test_batches_of_images_of_many_sizes(server, needs, backend, number, dtype):
     needs(*NEEDS[backend])
     shape = ["rows", 3, 224, 224]

@@ -65,6 +65,8 @@ def test_greedy_chat_is_that_of_generate(serve):
             messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
         ).to(DEVICE)
         tokens = network.generate(**prompt, do_sample=False, max_new_tokens=6)[0]
-        expected = tokenizer.decode(tokens[prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+        expected = tokenizer.decode(
+            tokens[prompt["input_ids"].shape[1] :], skip_special_tokens=True
+        )
         answer = post("chat/completions", messages=messages, temperature=0, max_tokens=6)
         assert answer["choices"][0]["message"]["content"] == expected

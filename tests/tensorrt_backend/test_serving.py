@@ -221,7 +221,7 @@ def test_stream_and_context_options(server):
         parameter("execution_context_allocation_strategy", "ON_PROFILE_CHANGE"),
     )
     server.doubles(name, rows(2))
-    assert server.seen("stream -5", "strategy ON_PROFILE_CHANGE", "allocation pinned") == (1, 1, 0)
+    assert server.seen("stream -5", "strategy ON_PROFILE_CHANGE", "allocation pinned") == (3, 1, 0)
 
 
 def test_plugin_libraries_are_registered(server):
@@ -332,6 +332,35 @@ class TestBuildingFromOnnx:
     def test_the_parsers_reason_is_passed_on(self, server):
         with server.refused("no importer for Mul"):
             self.load(server, onnx_graph(operator="Mul"))
+
+
+def test_one_instance_copies_both_ways_while_it_computes(tmp_path):
+    driver = driver_with_tensorrt(tmp_path, STANDIN_STAGE_US="50000")
+    with TensorRtSession(tmp_path, driver) as server, ThreadPoolExecutor(6) as clients:
+        name = server.load_plan(plan(shape=(1, 3)))
+
+        def all_three_were_at_work():
+            list(clients.map(lambda number: server.doubles(name, rows(1) + number), range(12)))
+            spans = [line.split()[1:] for line in driver.events() if line.startswith("timed")]
+            return any(
+                len({engine for engine, start, end in spans if int(start) <= moment < int(end)})
+                == 3
+                for moment in (int(start) for _, start, _ in spans)
+            )
+
+        wait_until(all_three_were_at_work, "an upload, a kernel and a download at once")
+        ups, kernels, downs = server.seen("copy up", "kernel 0", "copy down")
+        assert ups == kernels == downs
+        assert server.seen("device-wide wait", "strategy STATIC") == (0, 1)
+        assert max(server.seen("allocation 0", "allocation pinned")) <= 1 + 2 * 3
+    assert driver.faults() == []
+
+
+def test_a_pool_of_no_bytes_reaches_the_hosts(tmp_path):
+    flag = "--pinned-memory-pool-byte-size=0"
+    with TensorRtSession(tmp_path, driver_with_tensorrt(tmp_path), flag) as server:
+        server.doubles(server.load_plan(plan()), rows(2))
+        assert server.seen("allocation pinned") == (0,)
 
 
 def test_an_unused_gpu_gets_no_context_and_a_sticky_error_costs_only_its_host(tmp_path):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from time import monotonic_ns
 
-from tritoncore.backend.layout import BatchLayout
+from tritoncore.backend.layout import BatchLayout, Empty
 from tritoncore.backend.request import Request
 from tritoncore.errors import Code, ServingError, as_serving_error
 from tritoncore.tensors import Tensor
@@ -28,9 +28,12 @@ class Batch(list[Request]):
         """The outputs that at least one request wants."""
         return list(dict.fromkeys(name for request in self for name in request.outputs))
 
-    def gather(self) -> dict[str, Tensor]:
-        """One tensor for each input, with the config's `batch_input` tensors added."""
-        inputs = self._layout.gather(self)
+    def gather(self, empty: Empty | None = None) -> dict[str, Tensor]:
+        """One tensor for each input, with the config's `batch_input` tensors added.
+
+        `empty(shape, dtype)` makes the arrays that rows on the host are joined in.
+        """
+        inputs = self._layout.gather(self, empty)
         self.compute_start_ns = monotonic_ns()
         return inputs
 
@@ -57,13 +60,15 @@ class Batch(list[Request]):
         for request in requests:
             request.on_cancel(on_cancel)
 
-    def run(self, model: Callable[[dict[str, Tensor]], Mapping[str, Tensor]]) -> None:
+    def run(
+        self, model: Callable[[dict[str, Tensor]], Mapping[str, Tensor]], empty: Empty | None = None
+    ) -> None:
         """Gathers, calls `model`, and scatters.
 
         If that fails, each request is run alone, so that a bad value fails only its sender.
         """
         try:
-            self.scatter(model(self.gather()))
+            self.scatter(model(self.gather(empty)))
         except Exception as error:
             # Under the direct sequence strategy a row's position names its state.
             if len(self) == 1 or self._layout.rows_are_slots:
@@ -75,6 +80,6 @@ class Batch(list[Request]):
                         request.fail(ServingError("the request was cancelled", Code.CANCELLED))
                     else:
                         self._running = request
-                        Batch([request], self._layout).run(model)
+                        Batch([request], self._layout).run(model, empty)
                 self._running = None
             self.compute_end_ns = monotonic_ns()

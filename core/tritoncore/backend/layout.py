@@ -5,7 +5,7 @@ against the requests. Anything else raises, and `Batch.run` then runs the reques
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import cast
 
@@ -16,7 +16,9 @@ from tritoncore.config.schema import BatchInput, ModelConfig
 from tritoncore.config.tensors import model_dims
 from tritoncore.devices.tensor import CudaTensor
 from tritoncore.errors import ServingError, invalid
-from tritoncore.tensors import CONFIG_DTYPES, Array, Tensor, on_host
+from tritoncore.tensors import CONFIG_DTYPES, Array, DType, Tensor, on_host
+
+Empty = Callable[[tuple[int, ...], DType], Array]
 
 
 class BatchLayout:
@@ -49,7 +51,7 @@ class BatchLayout:
         }
         self._plain_inputs = not (self._ragged or self._shape_inputs or self._batch_inputs)
 
-    def gather(self, requests: Sequence[Request]) -> dict[str, Tensor]:
+    def gather(self, requests: Sequence[Request], empty: Empty | None = None) -> dict[str, Tensor]:
         """One tensor for each input. Those of a lone request are not copied."""
         first = requests[0].inputs
         if len(requests) == 1:
@@ -66,9 +68,9 @@ class BatchLayout:
             if name in self._shape_inputs:
                 inputs[name] = self._join_shapes(name, parts, requests)
             elif name in self._ragged:
-                inputs[name] = _join(name, [_flatten(part) for part in parts])
+                inputs[name] = _join(name, [_flatten(part) for part in parts], empty)
             else:
-                inputs[name] = _join(name, parts)
+                inputs[name] = _join(name, parts, empty)
         for rule in self._batch_inputs:
             inputs.update(dict.fromkeys(rule.target_name, self._derive(rule, requests)))
         return inputs
@@ -175,13 +177,17 @@ def _flatten(tensor: Tensor) -> Tensor:
     return tensor.reshape((math.prod(tensor.shape),))
 
 
-def _join(name: str, parts: list[Tensor]) -> Tensor:
+def _join(name: str, parts: list[Tensor], empty: Empty | None) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     try:
         if all(isinstance(part, CudaTensor) for part in parts):
             return CudaTensor.concatenate(cast("list[CudaTensor]", parts))
-        return np.concatenate([on_host(part) for part in parts])
+        arrays, first = [on_host(part) for part in parts], parts[0]
+        if empty is None or first.dtype.hasobject or not first.shape:
+            return np.concatenate(arrays)
+        whole = empty((sum(map(len, arrays)), *first.shape[1:]), first.dtype)
+        return np.concatenate(arrays, out=whole)
     except ValueError:
         shapes = sorted({part.shape[1:] for part in parts})
         raise ServingError(

@@ -65,6 +65,9 @@ _FLAGS = {
         "and cgroup quota.",
         "--gpu-fallback-to-cpu": "Without a GPU, run KIND_GPU groups on the CPU.",
         "--min-supported-compute-capability X.Y": "Leave older GPUs unused.",
+        "--pinned-memory-pool-byte-size BYTES": "The most page-locked memory in each process.",
+        "--cuda-memory-pool-byte-size GPU:BYTES": "The idle memory that a process may keep on a "
+        "GPU as its pool grows; 256 MiB unless given.",
     },
     "logging": {
         "--log-verbose LEVEL": "1 or more also logs verbose messages.",
@@ -87,8 +90,6 @@ _FLAGS = {
     },
 }
 _NO_EFFECT = {
-    "--pinned-memory-pool-byte-size": "that pool grows on demand, up to a fixed 256 MiB",
-    "--cuda-memory-pool-byte-size": "each GPU's pool grows on demand",
     "--cuda-virtual-address-size": "implicit state grows without reserved addresses",
     "--buffer-manager-thread-count": "an instance copies its tensors on its own thread",
     "--enable-peer-access": "the server does not turn on peer access between GPUs",
@@ -108,9 +109,17 @@ def _verbosity(text: str) -> int:
     return integer()({"true": "1", "false": "0"}.get(text.lower(), text))
 
 
+def _gpu_and_bytes(text: str) -> tuple[int, int]:
+    gpu, colon, size = text.partition(":")
+    if not colon:
+        raise argparse.ArgumentTypeError(f"expected GPU:BYTES, as in 0:67108864, not {text!r}")
+    return integer()(gpu), integer()(size)
+
+
 # For the flags that have no field of their own, or take less than its type allows.
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "--model-load-thread-count": {"type": integer(1)},
+    "--cuda-memory-pool-byte-size": {"type": _gpu_and_bytes},
     "--max-held-bytes": {"type": integer(1)},
     "--stream-window-count": {"type": integer(1), "default": Window().count},
     "--stream-window-bytes": {"type": integer(1), "default": Window().nbytes},

@@ -17,9 +17,10 @@ import numpy as np
 from tritoncore.devices.driver import CudaError, bindings, call, on_device, release
 from tritoncore.tensors import Array, DType
 
-PINNED_LIMIT = 256 << 20
-_IDLE_LIMIT = 256 << 20
+_DEFAULT_LIMIT = 256 << 20
 _SMALLEST = 512
+_LARGE = 1 << 20
+"""From this size on a request may take a larger block, so varying batches settle on a few."""
 
 
 class Block:
@@ -53,6 +54,8 @@ class AddressedBytes:
 
 class _Pool:
     def __init__(self, *, pinned: bool) -> None:
+        self.limit = _DEFAULT_LIMIT
+        """Of all that a pinned pool holds, or of what a device's pool keeps idle as it grows."""
         self.returned: deque[tuple[int, int, bool]] = deque()
         self._pinned = pinned
         self._lock = threading.Lock()
@@ -68,6 +71,9 @@ class _Pool:
             self._device_id = device_id
             self._collect()
             self._free_spent()
+            if size >= _LARGE:
+                fitting = (each for each, idle in self._idle.items() if idle and each >= size)
+                size = min(fitting, default=size)
             idle = self._idle.get(size)
             pointer = idle.pop() if idle else self._grow(size)
             self._in_use += size
@@ -95,11 +101,11 @@ class _Pool:
     def _grow(self, size: int) -> int:
         # Only a miss evicts, so a steady workload never frees, however large its tensors.
         if self._pinned:
-            if self._in_use + size > PINNED_LIMIT:
+            if self._in_use + size > self.limit:
                 raise CudaError("the pool of page-locked memory is used up")
-            if self._held + size > PINNED_LIMIT:
+            if self._held + size > self.limit:
                 self._free_idle()
-        elif self._held - self._in_use > _IDLE_LIMIT:
+        elif size >= _LARGE and self._held - self._in_use > self.limit:
             self._free_idle()
         try:
             return self._allocate(size)
@@ -134,9 +140,19 @@ _pinned_pool = _Pool(pinned=True)
 _device_pools: dict[int, _Pool] = {}
 
 
+def _device_pool(device_id: int) -> _Pool:
+    return _device_pools.get(device_id) or _device_pools.setdefault(device_id, _Pool(pinned=False))
+
+
+def limit_pools(pinned_bytes: int, idle_bytes_by_gpu: Sequence[Sequence[int]]) -> None:
+    """For this process."""
+    _pinned_pool.limit = pinned_bytes
+    for device_id, limit in idle_bytes_by_gpu:
+        _device_pool(device_id).limit = limit
+
+
 def device_block(nbytes: int, device_id: int) -> Block:
-    pool = _device_pools.get(device_id) or _device_pools.setdefault(device_id, _Pool(pinned=False))
-    return pool.take(nbytes, device_id)
+    return _device_pool(device_id).take(nbytes, device_id)
 
 
 def pinned_empty(shape: Sequence[int], dtype: DType, device_id: int) -> Array:
@@ -151,6 +167,18 @@ def pinned_empty(shape: Sequence[int], dtype: DType, device_id: int) -> Array:
         memory: Any = AddressedBytes(block.pointer, nbytes, block)
         return np.asarray(memory).view(dtype).reshape(shape)
     return np.empty(shape, dtype)
+
+
+def is_pinned(array: Array) -> bool:
+    """Whether it is a view of what `pinned_empty` has page-locked."""
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(base, AddressedBytes) and isinstance(base.owner, Block)
+
+
+def pinned_limit() -> int:
+    return _pinned_pool.limit
 
 
 def pinned_bytes_in_use() -> int:

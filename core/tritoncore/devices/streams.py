@@ -93,12 +93,17 @@ class Stream:
         with on_device(self.device_id):
             self._held.append(queue_copy(target, source, self.handle))
 
-    def record(self) -> Event:
-        """An event that follows the work queued so far."""
-        event = Event(self.device_id)
+    def record(self, event: Event | None = None) -> Event:
+        """An event, new or given, that follows the work queued so far."""
+        event = event or Event(self.device_id)
         with on_device(self.device_id):
             call("cuEventRecord", event.handle, self.handle)
         return event
+
+    def follow(self, event: Event) -> None:
+        """Holds back later work until what the event now follows is done."""
+        with on_device(self.device_id):
+            call("cuStreamWaitEvent", self.handle, event.handle, 0)
 
     def synchronize(self) -> None:
         try:

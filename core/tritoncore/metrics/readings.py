@@ -11,7 +11,7 @@ import psutil
 
 from tritoncore.devices import nvml
 from tritoncore.devices.gpus import inventory
-from tritoncore.devices.memory import PINNED_LIMIT, pinned_bytes_in_use
+from tritoncore.devices.memory import pinned_bytes_in_use, pinned_limit
 from tritoncore.metrics.exposition import Family, format_labels
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class DeviceReadings:
         with self._lock:
             if self._sources and time.monotonic() - self._read_at >= self._interval:
                 self._readings = [reading for source in self._sources for reading in source()]
-                self._readings.append((_PINNED_TOTAL, "", PINNED_LIMIT))
+                self._readings.append((_PINNED_TOTAL, "", pinned_limit()))
                 self._readings.append((_PINNED_USED, "", pinned_bytes_in_use()))
                 self._read_at = time.monotonic()
             return self._readings

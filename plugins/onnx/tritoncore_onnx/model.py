@@ -86,7 +86,7 @@ def _run(runner: Runner, requests: Batch) -> None:
         requests.on_abandoned(partial(setattr, options, "terminate", True))
         return runner.run(inputs, names, options, on_device=on_device)
 
-    requests.run(model)
+    requests.run(model, runner.empty)
 
 
 def _pool(threads: int) -> str:

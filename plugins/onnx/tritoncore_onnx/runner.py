@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tritoncore.backend import DTYPES, Array, Code, ServingError, Tensor, on_host
-from tritoncore.backend.cuda import CudaTensor, check_device
+from tritoncore.backend.cuda import CudaTensor, check_device, pinned_empty
 from tritoncore_onnx.graph import DTYPE_BY_NUMBER, NUMBER_BY_DTYPE, Graph
 from tritoncore_onnx.library import InvalidArgument, ort
 from tritoncore_onnx.options import ModelOptions, invalid
@@ -33,6 +33,8 @@ class Runner:
         self.run_options = partial(options.for_run, device_id)
         """Makes the options for one run. Setting their `terminate` stops it."""
         self._device_id = device_id
+        self.empty = None if device_id is None else partial(pinned_empty, device_id=device_id)
+        """Makes the arrays that a batch is gathered in."""
         self._string_outputs = {value.name for value in graph.outputs if value.dtype == _BYTES}
         self._bf16_outputs = {value.name for value in graph.outputs if value.dtype == _BF16}
         inputs = graph.inputs + graph.initializers

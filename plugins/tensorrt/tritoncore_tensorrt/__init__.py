@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from tritoncore.backend import Backend, BackendContext, InstanceContext, ModelContext, hookimpl
 from tritoncore.backend.cuda import on_device, release_idle_memory
-from tritoncore_tensorrt.instance import Instance
+from tritoncore_tensorrt.instance import Instance, Overlapping
 from tritoncore_tensorrt.library import Library
 from tritoncore_tensorrt.model import PLAN_FILENAME, Model
 
@@ -34,7 +34,7 @@ def tritoncore_model(model: ModelContext) -> Iterator[Model]:
 
 @hookimpl
 @contextmanager
-def tritoncore_instance(instance: InstanceContext) -> Iterator[Instance]:
+def tritoncore_instance(instance: InstanceContext) -> Iterator[Instance | Overlapping]:
     assert instance.device_id is not None
     with ExitStack() as stack:
         stack.callback(release_idle_memory)
@@ -43,4 +43,4 @@ def tritoncore_instance(instance: InstanceContext) -> Iterator[Instance]:
         engine = stack.enter_context(instance.model.state.engine_for(instance))
         opened = stack.enter_context(closing(Instance(instance, engine)))
         opened.open()
-        yield opened
+        yield opened if opened.lanes == 1 else stack.enter_context(closing(Overlapping(opened)))

@@ -1,4 +1,4 @@
-"""A TensorRT execution context on one profile. It belongs to one instance's thread."""
+"""A TensorRT execution context on one profile. One thread uses it at a time."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -33,7 +33,6 @@ class Context:
         scratch: CudaTensor | None = None,
     ) -> None:
         self._engine = engine
-        self._stream = stream
         self._context = engine.create_context(profile, strategy, stream)
         self._scratch = scratch
         if scratch is not None:
@@ -80,21 +79,21 @@ class Context:
         self._extents = extents
         return self._output_shapes
 
-    def enqueue(self) -> None:
+    def enqueue(self, stream: Stream) -> None:
         for allocator in self._allocators.values():
             allocator.reset()
-        started = self._context.execute_async_v3(self._stream.handle)
+        started = self._context.execute_async_v3(stream.handle)
         for allocator in self._allocators.values():
             if allocator.error:
                 raise allocator.error
         if not started:
             raise self._engine.library.failure("TensorRT could not run the model")
 
-    def take_allocated(self) -> dict[str, CudaTensor]:
+    def take_allocated(self, stream: Stream) -> dict[str, CudaTensor]:
         """The outputs whose shapes the data decided. It waits for the run, if there are any."""
         if not self._allocators:
             return {}
-        self._stream.synchronize()
+        stream.synchronize()
         outputs = {}
         for binding in self._engine.outputs:
             if allocator := self._allocators.get(binding.name):

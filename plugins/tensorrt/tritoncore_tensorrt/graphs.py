@@ -95,10 +95,10 @@ class Graphs:
         context.bind(inputs | outputs)
         try:
             # The first run after a change of shapes does work that cannot be captured.
-            context.enqueue()
+            context.enqueue(self._stream)
         finally:
             self._stream.synchronize()
-        graph = self._stream.capture(context.enqueue)
+        graph = self._stream.capture(lambda: context.enqueue(self._stream))
 
         self._by_shapes[tuple(spec.shapes.values())] = Captured(graph, inputs, outputs)
         if any(tensor.shape[:1] != (spec.rows.stop,) for tensor in outputs.values()):

@@ -1,18 +1,27 @@
-"""One instance: a stream, and a context for each of its profiles. All on the instance's thread."""
+"""One instance: a context for each of its profiles, and a stream for each batch in flight.
 
-from collections.abc import Mapping
+A batch is uploaded, computed and downloaded on its own stream. Only the computing takes turns: a
+lock orders it on the host and an event on the GPU, so the contexts never run two batches at once.
+"""
+
+import asyncio
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from queue import SimpleQueue
 from typing import Literal
 
 import numpy as np
 
-from tritoncore.backend import Batch, InstanceContext, Tensor, on_host
-from tritoncore.backend.cuda import CudaTensor, Stream, pinned_empty
+from tritoncore.backend import Array, Batch, InstanceContext, Tensor, on_host
+from tritoncore.backend.cuda import CudaTensor, Event, Stream, is_pinned, on_device, pinned_empty
 from tritoncore_tensorrt.context import Buffer, Context, allocate
 from tritoncore_tensorrt.engine import Binding, Engine
 from tritoncore_tensorrt.graphs import Captured, Graphs
 from tritoncore_tensorrt.model import fixed_rows, unbatched_inputs
-from tritoncore_tensorrt.options import Shape, allocation_strategy, invalid
+from tritoncore_tensorrt.options import Shape, allocation_strategy, batches_in_flight, invalid
 from tritoncore_tensorrt.profiles import Extents, choose, select
 
 _ALIGNMENT = 256
@@ -24,6 +33,7 @@ class Instance:
         self._model = instance.model
         self._engine = engine
         self._device_id = engine.device_id
+        self.lanes = batches_in_flight(instance.model)
         self._profiles = select(engine.profiles, list(instance.group.profile))
         self._contexts: dict[int, Context] = {}
         self._last_choice: tuple[Extents, int] | None = None
@@ -31,12 +41,19 @@ class Instance:
         policy = instance.model.config.optimization
         self._pin_inputs = policy.input_pinned_memory.enable
         self._pin_outputs = policy.output_pinned_memory.enable
-        self._stream = Stream(
-            engine.device_id,
-            priority=_PRIORITIES[policy.priority],
-            busy_wait=policy.cuda.busy_wait_events,
+        self._empty = (
+            partial(pinned_empty, device_id=engine.device_id) if self._pin_inputs else None
         )
-        self._graphs = Graphs(engine, self._stream, instance.model.logger)
+        priority, spins = _PRIORITIES[policy.priority], policy.cuda.busy_wait_events
+        self._streams = [
+            Stream(engine.device_id, priority=priority, busy_wait=spins) for _ in range(self.lanes)
+        ]
+        self._free: SimpleQueue[Stream] = SimpleQueue()
+        for stream in self._streams:
+            self._free.put(stream)
+        self._turn = threading.Lock()
+        self._computed = Event(engine.device_id)
+        self._graphs = Graphs(engine, self._streams[0], instance.model.logger)
 
     def open(self) -> None:
         config = self._model.config
@@ -49,12 +66,17 @@ class Instance:
             )
         strategy = allocation_strategy(self._model)
         for profile in self._profiles:
-            self._contexts[profile.index] = Context(self._engine, profile, self._stream, strategy)
+            self._contexts[profile.index] = Context(
+                self._engine, profile, self._streams[0], strategy
+            )
         if config.optimization.cuda.graphs:
             self._graphs.capture(config, self._profiles)
 
     def close(self) -> None:
-        with self._stream:
+        with ExitStack() as stack:
+            stack.callback(self._computed.close)
+            for stream in self._streams:
+                stack.enter_context(stream)
             self._graphs.close()
             for context in self._contexts.values():
                 context.close()
@@ -62,7 +84,8 @@ class Instance:
     def execute(self, requests: Batch) -> None:
         stay = all(request.device_outputs for request in requests)
         infer = self._infer_padded if self._fixed_rows > 1 else self._infer
-        requests.run(partial(infer, requests.output_names(), stay))
+        with on_device(self._device_id):
+            requests.run(partial(infer, requests.output_names(), stay), self._empty)
 
     def _infer_padded(
         self, wanted: list[str], stay: bool, inputs: dict[str, Tensor]
@@ -85,34 +108,52 @@ class Instance:
         extents = {each.name: _extent(each, inputs) for each in self._engine.inputs}
         # Every buffer that queued work uses is held here until the stream is idle.
         buffers: dict[str, Buffer] = {}
+        stream = self._free.get()
         try:
-            if captured := self._graphs.find(extents):
-                self._launch(captured, inputs)
-                buffers.update(captured.outputs)
-            else:
-                self._enqueue(inputs, extents, buffers)
+            for binding in self._engine.inputs:
+                buffers[binding.name] = self._stage(stream, binding, inputs[binding.name])
+            with self._computing(stream):
+                if captured := self._graphs.find(extents):
+                    self._launch(stream, captured, wanted, buffers)
+                else:
+                    self._enqueue(stream, extents, buffers)
             return {
-                name: self._deliver(buffers[name], stay, reused=captured is not None)
+                name: self._deliver(stream, buffers[name], stay)
                 for name in wanted
                 if name in buffers
             }
         finally:
-            self._stream.synchronize()
+            try:
+                stream.synchronize()
+            finally:
+                self._free.put(stream)
 
-    def _launch(self, captured: Captured, inputs: Mapping[str, Tensor]) -> None:
-        for name, buffer in captured.inputs.items():
-            self._upload(buffer, inputs[name])
-        self._stream.launch(captured.graph)
+    @contextmanager
+    def _computing(self, stream: Stream) -> Iterator[None]:
+        with self._turn:
+            stream.follow(self._computed)
+            try:
+                yield
+            finally:
+                stream.record(self._computed)
 
-    def _enqueue(
-        self, inputs: Mapping[str, Tensor], extents: Extents, buffers: dict[str, Buffer]
+    def _launch(
+        self, stream: Stream, captured: Captured, wanted: list[str], buffers: dict[str, Buffer]
     ) -> None:
+        """The graph's own buffers are the next batch's as soon as this one has had its turn."""
+        for name, buffer in captured.inputs.items():
+            stream.copy(buffer, buffers[name])
+        stream.launch(captured.graph)
+        for name, buffer in captured.outputs.items():
+            if name in wanted:
+                buffers[name] = CudaTensor.empty(buffer.shape, buffer.dtype, self._device_id)
+                stream.copy(buffers[name], buffer)
+
+    def _enqueue(self, stream: Stream, extents: Extents, buffers: dict[str, Buffer]) -> None:
         if self._last_choice is None or self._last_choice[0] != extents:
             self._last_choice = extents, choose(self._profiles, extents).index
         context = self._contexts[self._last_choice[1]]
 
-        for binding in self._engine.inputs:
-            buffers[binding.name] = self._stage(binding, inputs[binding.name])
         for binding in self._engine.outputs:
             # Inferring shapes already writes these, wherever they were bound last.
             if binding.is_shape_tensor:
@@ -126,10 +167,10 @@ class Instance:
         }
         buffers.update(outputs)
         context.bind(outputs)
-        context.enqueue()
-        buffers.update(context.take_allocated())
+        context.enqueue(stream)
+        buffers.update(context.take_allocated(stream))
 
-    def _stage(self, binding: Binding, tensor: Tensor) -> Buffer:
+    def _stage(self, stream: Stream, binding: Binding, tensor: Tensor) -> Buffer:
         """The input, somewhere that TensorRT can read it."""
         if (
             isinstance(tensor, CudaTensor)
@@ -138,37 +179,48 @@ class Instance:
             and tensor.pointer
             and tensor.pointer % _ALIGNMENT == 0
         ):
-            self._stream.wait_for(tensor)
+            stream.wait_for(tensor)
             return tensor
         buffer = allocate(binding, tensor.shape, self._device_id)
         if isinstance(buffer, np.ndarray):
             buffer[...] = on_host(tensor)
+        elif isinstance(tensor, CudaTensor):
+            stream.copy(buffer, tensor)
         else:
-            self._upload(buffer, tensor)
+            stream.copy(buffer, self._pinned(on_host(tensor)))
         return buffer
 
-    def _upload(self, buffer: CudaTensor, tensor: Tensor) -> None:
-        if not isinstance(tensor, CudaTensor):
-            tensor = on_host(tensor)
-            if self._pin_inputs:
-                pinned = pinned_empty(tensor.shape, tensor.dtype, self._device_id)
-                pinned[...] = tensor
-                tensor = pinned
-        self._stream.copy(buffer, tensor)
+    def _pinned(self, array: Array) -> Array:
+        """A batch of several requests has been gathered there already."""
+        if self._empty is None or is_pinned(array):
+            return array
+        pinned = self._empty(array.shape, array.dtype)
+        pinned[...] = array
+        return pinned
 
-    def _deliver(self, buffer: Buffer, stay: bool, *, reused: bool) -> Tensor:
+    def _deliver(self, stream: Stream, buffer: Buffer, stay: bool) -> Tensor:
         """An output that the server may keep."""
-        if isinstance(buffer, np.ndarray) or (stay and not reused):
+        if isinstance(buffer, np.ndarray) or stay:
             return buffer
-        target: Buffer
-        if stay:
-            target = CudaTensor.empty(buffer.shape, buffer.dtype, self._device_id)
-        elif self._pin_outputs:
+        if self._pin_outputs:
             target = pinned_empty(buffer.shape, buffer.dtype, self._device_id)
         else:
             target = np.empty(buffer.shape, buffer.dtype)
-        self._stream.copy(target, buffer)
+        stream.copy(target, buffer)
         return target
+
+
+class Overlapping:
+    """Gives an instance several batches at once, each on a thread."""
+
+    def __init__(self, instance: Instance) -> None:
+        self.max_concurrency = instance.lanes
+        self._execute = instance.execute
+        self._threads = ThreadPoolExecutor(instance.lanes, "tensorrt")
+        self.close = self._threads.shutdown
+
+    async def execute(self, requests: Batch) -> None:
+        await asyncio.wrap_future(self._threads.submit(self._execute, requests))
 
 
 def _extent(binding: Binding, inputs: Mapping[str, Tensor]) -> Shape:

@@ -5,6 +5,7 @@
  *  - queued work runs only when something waits for it, so an early read sees stale bytes;
  *  - a wrong context, an overrun, or two streams racing for the same bytes is a "violation";
  *  - whatever is still allocated at exit is a "leak".
+ * With $STANDIN_STAGE_US, each upload, kernel and download also takes that long, on its own engine.
  * It appends these, and a line for each context, copy and kernel, to the file $STANDIN_LOG.
  */
 #define _GNU_SOURCE
@@ -16,6 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "cards.h"
@@ -44,7 +46,7 @@ typedef struct Thing {
   size_t size;
   Op *queue, *captured;
   struct Thing *stream; /* An event: where it was recorded, and after which operation. */
-  long number;
+  long number, done_us; /* When a stream's work, or that before an event, will have ended. */
   struct Thing *next;
 } Thing;
 
@@ -56,6 +58,7 @@ static Thing *things, *legacy_streams[CARDS];
 static int started, visible[CARDS], device_count, contexts[CARDS], sticky;
 static long op_count;
 static __thread int *context_stack[32], depth, owed_ms;
+static __thread long wake_us;
 static __thread Thing *thread_streams[CARDS];
 
 static void note(const char *format, ...) {
@@ -72,11 +75,31 @@ static void note(const char *format, ...) {
 
 static int current(void) { return depth && context_stack[depth - 1] ? context_stack[depth - 1] - contexts : -1; }
 
+static long now_us(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+static long later(long a, long b) { return a > b ? a : b; }
+
+enum Engine { UPLOADS, KERNELS, DOWNLOADS };
+
+static void take_time(Thing *stream, enum Engine engine) {
+  static long free_us[CARDS][3];
+  const char *stage = getenv("STANDIN_STAGE_US");
+  if (!stage || stream->capturing) return;
+  long start = later(now_us(), later(stream->done_us, free_us[stream->device][engine]));
+  stream->done_us = free_us[stream->device][engine] = start + atol(stage);
+  note("timed %d %ld %ld", engine, start, stream->done_us);
+}
+
 /* Kernels take their time here, outside the lock, so that two cards can work at once. */
 static void unlock(int *unused) {
   pthread_mutex_unlock(&lock);
   if (owed_ms) usleep(owed_ms * 1000);
-  owed_ms = 0;
+  if (wake_us) usleep(later(0, wake_us - now_us()));
+  owed_ms = wake_us = 0;
 }
 
 #define REFUSE(code, why) return note("violation %s: %s", __func__, why), code
@@ -156,6 +179,7 @@ static void run_until(Thing *stream, long number) {
 }
 
 static void run_device(int with_non_blocking) {
+  if (with_non_blocking) note("device-wide wait");
   for (Thing *stream = things; stream; stream = stream->next)
     if (stream->device == current() && (with_non_blocking || stream->kind == DEFAULT_STREAM))
       run_until(stream, op_count);
@@ -337,6 +361,7 @@ static int transfer(int type, char *target, int to, char *source, int from, size
   const char *fault = locate(&target, size, to) ?: locate(&source, size, from);
   if (fault) REFUSE(INVALID_VALUE, fault);
   if (type == COPY) note("copy %s", from == HOST ? "up" : to == HOST ? "down" : "across");
+  if (type == DOUBLE || from == HOST || to == HOST) take_time(stream, type == DOUBLE ? KERNELS : from == HOST ? UPLOADS : DOWNLOADS);
   return enqueue(stream, (Op){type, target, source, size});
 }
 
@@ -367,6 +392,7 @@ int cuStreamDestroy_v2(void *handle) { ON_STREAM(handle); return run_until(strea
 int cuStreamSynchronize(void *handle) {
   ON_STREAM(handle);
   if (stream->capturing) return stream->spoilt = 1, CAPTURE_UNSUPPORTED;
+  wake_us = stream->done_us;
   return run_until(stream, op_count), OK;
 }
 
@@ -381,12 +407,13 @@ int cuEventRecord(void *handle, void *stream_handle) {
   ON_STREAM(stream_handle);
   WITH_EVENT(handle);
   OWN(event);
-  return event->stream = stream, event->number = op_count, OK;
+  return event->stream = stream, event->number = op_count, event->done_us = stream->done_us, OK;
 }
 
 int cuEventSynchronize(void *handle) {
   IN_CONTEXT;
   WITH_EVENT(handle);
+  wake_us = event->done_us;
   if (event->stream) run_until(event->stream, event->number);
   return OK;
 }
@@ -394,6 +421,7 @@ int cuEventSynchronize(void *handle) {
 int cuStreamWaitEvent(void *stream_handle, void *handle, unsigned flags) {
   ON_STREAM(stream_handle);
   WITH_EVENT(handle);
+  stream->done_us = later(stream->done_us, event->done_us);
   return event->stream ? enqueue(stream, (Op){WAIT, .awaited = event->stream, .awaited_number = event->number}) : OK;
 }
 
@@ -446,6 +474,12 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
 /* For the tests and the TensorRT double */
 
 int standin_double(char *to, char *from, size_t size, void *stream) { return transfer(DOUBLE, to, HERE, from, HERE, size, stream); }
+int standin_touch(char *address, void *handle) {
+  ON_STREAM(handle);
+  if (locate(&address, 8, HERE)) REFUSE(INVALID_VALUE, "outside any allocation");
+  return enqueue(stream, (Op){COPY, address, address, 8});
+}
+
 int standin_current_device(void) { return current(); }
 int standin_is_capturing(void *handle) { LOCKED; Thing *stream = find(handle, STREAM); return stream && stream->capturing; }
 void standin_set_sticky_error(int code) { sticky = code; }

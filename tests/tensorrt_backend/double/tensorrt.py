@@ -5,6 +5,7 @@ keeps the rules that TensorRT's manual states; no test here shows that TensorRT 
 """
 
 import ctypes
+import itertools
 import json
 import math
 import time
@@ -127,7 +128,8 @@ class ICudaEngine(_OnDevice):
         self._tensors = {**plan["inputs"], **plan["outputs"]}
         self._plan, self._logger = plan, logger
         self._weights = ctypes.c_size_t()
-        _driver("cuMemAlloc_v2", ctypes.addressof(self._weights), 64)
+        _driver("cuMemAlloc_v2", ctypes.addressof(self._weights), 1024)
+        self._slots = itertools.cycle(range(128))
         _note(f"engine {self._device}")
         _note(f"plan {plan.get('label')} {self._device}")
         self.num_io_tensors = len(self._tensors)
@@ -174,6 +176,7 @@ class IExecutionContext(_OnDevice):
         self._claim()
         self._engine, self._plan, self._logger = engine, engine._plan, engine._logger
         self._profile = 0
+        self._slot = next(engine._slots)
         self._has_scratch = strategy != ExecutionContextAllocationStrategy.USER_MANAGED
         inputs = self._plan["inputs"].items()
         self._shapes = {name: tuple(t["shape"]) for name, t in inputs if -1 not in t["shape"]}
@@ -242,6 +245,9 @@ class IExecutionContext(_OnDevice):
                 return _error(self._logger, "not permitted while capturing", False)
         self._warm = True
         _note(f"profile {self._profile}")
+        # A run writes to its context's working memory, so two that overlap are a race.
+        if not self._captured:
+            _driver("standin_touch", self._engine._weights.value + 8 * self._slot, stream)
         return not any(self._run(name, stream) for name in self._plan["outputs"])
 
     def _host_values(self, name):

@@ -21,6 +21,7 @@ from tritoncore.backend.hooks import BackendHooks
 from tritoncore.config.problems import ConfigError
 from tritoncore.devices.driver import reporting_fatal_errors
 from tritoncore.devices.heap import keep_freed_buffers
+from tritoncore.devices.memory import limit_pools
 from tritoncore.errors import ServingError, as_serving_error
 from tritoncore.ipc.codec import pack_error
 from tritoncore.ipc.host.instance import InstanceInHost
@@ -180,6 +181,7 @@ class _LogToServer(logging.Handler):
 def main() -> NoReturn:
     channel, settings = lifetime.connect(is_host=True)
     keep_freed_buffers()
+    limit_pools(settings["pinned_bytes"], settings["idle_bytes"])
     logging.getLogger().addHandler(_LogToServer(channel))
     logging.getLogger("tritoncore").setLevel(logging.DEBUG)
     logging.captureWarnings(True)
