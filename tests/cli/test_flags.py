@@ -51,7 +51,14 @@ def test_help_has_every_triton_flag_in_groups_with_defaults(capsys):
 def test_defaults_are_those_of_the_embedded_server():
     settings = settings_from(REPOSITORY)
     assert (
-        replace(settings, model_repository=(), load_model=(), rate_limit_resource=(), cuda_memory_pool_byte_size=()) == Settings()
+        replace(
+            settings,
+            model_repository=(),
+            load_model=(),
+            rate_limit_resource=(),
+            cuda_memory_pool_byte_size=(),
+        )
+        == Settings()
     )
     assert list(idle_flag_warnings(settings)) == []
 

@@ -61,7 +61,9 @@ def test_only_the_arenas_that_a_session_has_are_shrunk(load, instances):
 
     (instance,) = instances(load(both, parameter("enable_mem_arena", 0)), 1)
     outputs, inputs = {}, {"x": np.ones((1, 2), np.float32)}
-    batch = MagicMock(output_names=lambda: ["y"], run=lambda model: outputs.update(model(inputs)))
+    batch = MagicMock(
+        output_names=lambda: ["y"], run=lambda model, _: outputs.update(model(inputs))
+    )
     instance.execute(batch)
     assert outputs["y"].tolist() == [[-1, -1]]
 
@@ -239,7 +241,7 @@ def test_the_pool_is_used_until_every_core_has_a_batch(load, instances, monkeypa
 
     monkeypatch.setattr(ort.InferenceSession, "run", spy)
     inputs = {"x": np.ones((1, 2), np.float32)}
-    batch = MagicMock(output_names=lambda: ["y"], run=lambda model: model(inputs))
+    batch = MagicMock(output_names=lambda: ["y"], run=lambda model, _: model(inputs))
     first.execute(batch)
     second.execute(batch)
     assert threads == [2, 1, 2]

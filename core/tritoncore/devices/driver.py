@@ -107,19 +107,35 @@ def primary_context(device_id: int) -> Any:
     return _contexts[device_id]
 
 
-class on_device:
-    """Makes a GPU current on this thread for the length of a `with` block. Blocks may nest."""
+class _Innermost(threading.local):
+    context: Any = None
 
-    __slots__ = ("_context",)
+
+_innermost = _Innermost()
+
+
+class on_device:
+    """Makes a GPU current on this thread for the length of a `with` block.
+
+    Blocks may nest. One directly inside another for the same GPU makes no driver call, each of
+    which gives up the GIL, so code in a block must leave the current GPU as it found it.
+    """
+
+    __slots__ = ("_context", "_outer")
 
     def __init__(self, device_id: int) -> None:
         self._context = primary_context(device_id)
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent", self._context)
+        self._outer = _innermost.context
+        if self._outer is not self._context:
+            call("cuCtxPushCurrent", self._context)
+            _innermost.context = self._context
 
     def __exit__(self, *_: object) -> None:
-        bindings().cuCtxPopCurrent()
+        if self._outer is not self._context:
+            bindings().cuCtxPopCurrent()
+            _innermost.context = self._outer
 
 
 def release(device_id: int, function: str, handle: Any) -> None:
