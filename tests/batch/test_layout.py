@@ -198,3 +198,16 @@ def test_a_run_is_stopped_only_once_all_its_callers_have_left():
     while requests:
         requests.pop().cancel()
     assert stops == [0]
+
+
+def test_rows_are_joined_straight_into_the_arrays_that_a_backend_makes():
+    made = []
+
+    def empty(shape, dtype):
+        made.append(np.empty(shape, dtype))
+        return made[-1]
+
+    requests = [Caller(x=[[1, 2]]), Caller(x=[[3, 4], [5, 6]])]
+    joined = layout("").gather(requests, empty)["x"]
+    assert len(made) == 1 and joined is made[0]
+    assert joined.tolist() == [[1, 2], [3, 4], [5, 6]]

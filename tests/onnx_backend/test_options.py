@@ -150,6 +150,22 @@ def test_a_gpu_instance_never_falls_back_to_the_cpu(load, instances):
         instances(load(), 1, device_id=99)
 
 
+def test_tensorrts_wheel_is_imported_before_its_provider_loads(load, instances, monkeypatch):
+    imported = []
+
+    def session(*_, **options):
+        assert imported == ["tensorrt_libs"]
+        return SimpleNamespace(get_providers=lambda: [CUDA, CPU])
+
+    model = load(accelerators(accelerator("tensorrt")))
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [TENSORRT, CUDA, CPU])
+    monkeypatch.setattr(ort, "InferenceSession", session)
+    monkeypatch.setattr(library, "import_module", imported.append)
+    monkeypatch.setattr(sessions, "preload_cuda", lambda: None)
+    with pytest.raises(ServingError, match=r"TensorRT provider did not load.*pip install"):
+        instances(model, 1, device_id=0)
+
+
 def test_onnx_runtimes_own_fallback_is_off_and_its_answer_is_checked(load, instances, monkeypatch):
     calls = []
 
