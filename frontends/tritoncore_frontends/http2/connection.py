@@ -74,7 +74,7 @@ class Connection(asyncio.BufferedProtocol):
             return
         for call in self._just_opened:
             if call.metadata:
-                call.hold_headers()
+                call.end_first_read()
         if self._port.is_leaving and self.last_stream_id:
             self.lifetime.say_goodbye()
         self._just_opened.clear()

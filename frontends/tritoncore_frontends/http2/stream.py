@@ -70,8 +70,8 @@ class Stream(SendingHalf):
             self.deadline_ns = monotonic_ns() + int(secs * 1e9)
             self._deadline_timer = port.loop.call_later(secs, self.expire)
 
-    def hold_headers(self) -> None:
-        """For a call that still needs them after the read that opened it."""
+    def end_first_read(self) -> None:
+        """Counts the headers of a call that still needs them after the read that opened it."""
         size = _CALL_BYTES + sum(_HEADER_BYTES + len(n) + len(v) for n, v in self.metadata.items())
         try:
             self._port.header_budget.hold_bytes(size)
