@@ -39,6 +39,8 @@ class LogWriter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if self._queued_bytes - self._done_bytes >= MOST_WAITING_BYTES:
             self._refused += 1
+            if self._lines.empty():
+                self._lines.put(b"")  # The thread may have looked at the count already.
             return
         try:
             line = self._encode(record)
@@ -70,7 +72,7 @@ class LogWriter(logging.Handler):
                     self._write(self._admission(dropped - admitted))
                     admitted = dropped
             except OSError:
-                self._failed += len(lines)
+                self._failed += len(lines) - lines.count(b"")
             self._done_bytes += len(text)
 
     def _admission(self, count: int) -> bytes:
