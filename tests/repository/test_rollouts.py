@@ -6,6 +6,7 @@ import queue
 import threading
 import weakref
 from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -200,9 +201,12 @@ def test_load_and_unload_cycles_leave_nothing_behind(serve, models):
     adder(models, "m", 1)
     pipeline(models, "whole", "m")
     server = serve()
-    (objects, threads), (later_objects, later_threads) = census_after(5), census_after(60)
-    assert later_objects - objects < 60
-    assert later_threads - threads < 5
+    # A leak shows in every round. What other tests have left running shows only in some.
+    rounds = pairwise(census_after(20) for _ in range(10))
+    assert any(
+        later_objects - objects < 20 and later_threads <= threads
+        for (objects, threads), (later_objects, later_threads) in rounds
+    )
 
 
 class Heavy:
