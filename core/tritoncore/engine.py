@@ -13,7 +13,7 @@ import numpy as np
 from tritoncore.backend.request import Request
 from tritoncore.control import EngineControl
 from tritoncore.devices.cgroups import memory_limit
-from tritoncore.devices.driver import reporting_fatal_errors
+from tritoncore.devices.driver import peer_access, reporting_fatal_errors
 from tritoncore.devices.gpus import inventory
 from tritoncore.devices.memory import limit_pools
 from tritoncore.errors import ServingError, shutting_down
@@ -55,6 +55,7 @@ class Engine:
         self.report_fatal = self.runtime.report_fatal
         self._frontends_account = Account(self.runtime.budget)
         limit_pools(settings.pinned_memory_pool_byte_size, settings.cuda_memory_pool_byte_size)
+        peer_access.is_allowed = settings.enable_peer_access
         self._resources = ExitStack()
         self._resources.callback(self.runtime.alarms.close)
         self._resources.enter_context(reporting_fatal_errors(self.report_fatal))

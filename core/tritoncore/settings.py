@@ -54,6 +54,7 @@ class Settings:
     pinned_memory_pool_byte_size: int = 256 << 20
     cuda_memory_pool_byte_size: Sequence[tuple[int, int]] = ()
     """Pairs of a GPU and its bytes."""
+    enable_peer_access: bool = True
 
     rate_limit: Literal["off", "execution_count"] = "off"
     rate_limit_resource: Sequence[ResourceLimit] = ()

@@ -16,6 +16,7 @@ class Caller:
     """As much of a request as a batch uses."""
 
     device_outputs = cancelled = False
+    state_outputs = ()
 
     def __init__(self, outputs=("y",), rows=None, **inputs):
         self.inputs = {name: np.asarray(values) for name, values in inputs.items()}

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 import triton_python_backend_utils as pb
+from triton_python_backend_utils import _cuda as pb_cuda
 from tritoncore.backend import DTYPES, Code, ServingError
 from tritoncore.backend.cuda import (
     CudaError,
@@ -51,6 +52,9 @@ def strict():
     gc.collect()
     release_idle_memory()
     if LOG:
+        for device in (0, 1):
+            pb_cuda.synchronize(device)
+            pb_cuda.pool(device).trim(0)
         assert take_violations() == []
         assert driver.standin_live_count() == 0
         assert driver.standin_current_device() == -1
@@ -93,6 +97,30 @@ def test_a_block_is_reused_only_when_its_last_view_has_gone():
     np.testing.assert_array_equal(row.to_host(), VALUES[1:2])
     del row
     assert CudaTensor.empty((4, 3), VALUES.dtype, 0).pointer == pointer
+
+
+def test_a_block_that_another_library_has_used_is_reused_after_a_wait():
+    tensor = CudaTensor.copy_of(VALUES, 0)
+    pointer, shared = tensor.pointer, CudaTensor.from_dlpack(tensor)
+    result = pinned_empty((4, 3), VALUES.dtype, 0)
+    with Stream(0) as stream:
+        stream.copy(result, CudaTensor(pointer, shared.shape, shared.dtype, 0, None))
+        del tensor, shared
+        assert CudaTensor.copy_of(-VALUES, 0).pointer == pointer
+    np.testing.assert_array_equal(result, VALUES)
+
+
+@standin_only
+def test_a_leased_block_is_reused_but_not_freed():
+    tensor = CudaTensor.empty((200 << 20,), DTYPES["UINT8"], 0)
+    pointer, leases = tensor.pointer, [tensor.owner.lease() for _ in range(2)]
+    assert CudaTensor.empty(tensor.shape, tensor.dtype, 0).owner.lease() is None
+    del tensor
+    while leases:
+        release_idle_memory()
+        assert driver.standin_live_count() == 1
+        assert CudaTensor.empty((200 << 20,), DTYPES["UINT8"], 0).pointer == pointer
+        assert leases.pop()
 
 
 def test_a_capsule_holds_its_memory():

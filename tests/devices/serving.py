@@ -81,12 +81,12 @@ class Session:
     def config(self, name):
         return self.process.request("GET", f"/v2/models/{name}/config").json()
 
-    def infer(self, name, **arrays):
+    def infer(self, name, sequence=None, **arrays):
         inputs = [
             http.InferInput(key, list(a.shape), np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
             for key, a in arrays.items()
         ]
-        body, length = http.InferenceServerClient.generate_request_body(inputs)
+        body, length = http.InferenceServerClient.generate_request_body(inputs, **sequence or {})
         header = "Inference-Header-Content-Length"
         response = self.post(f"/v2/models/{name}/infer", data=body, headers={header: str(length)})
         length = int(response.headers[header]) if header in response.headers else None

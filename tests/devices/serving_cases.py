@@ -40,6 +40,16 @@ class TritonPythonModel:
     def answer(self, x):
         BODY
 """
+KEEPER = """
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        x, was = (pb_utils.get_input_tensor_by_name(requests[0], name) for name in ("X", "WAS"))
+        stayed = pb_utils.Tensor("Y", np.array([not was.is_cpu()]))
+        return [pb_utils.InferenceResponse([stayed, pb_utils.Tensor.from_dlpack("NOW", x)])]
+"""
 PASS_ON = "assert not x.is_cpu(); return pb_utils.Tensor.from_dlpack('Y', x.to_dlpack())"
 
 
@@ -150,6 +160,38 @@ def test_dlpack_tensors_stay_on_the_gpu_through_python_steps(server, pass_on, re
     copies = driver_events() - before
     # The one copy down is this process reading the result.
     assert (copies["copy up"], copies["copy down"]) == (0, 1 if LOG else 0)
+
+
+def test_python_steps_that_have_settled_allocate_and_map_nothing(server, pass_on, region):
+    name = server.load_chain(pass_on, pass_on)
+
+    def is_settled():
+        before = driver_events()
+        for _ in range(10):
+            np.testing.assert_array_equal(infer_in_place(server, name, region), VALUES)
+        seen = driver_events() - before
+        # A worker waits for its own process twice: in `from_dlpack`, and before it reads.
+        return seen.keys() <= {"copy across", "copy down", "device-wide wait"} and (
+            seen["device-wide wait"] <= 10 * 2 * 2
+        )
+
+    wait_until(is_settled, "ten requests that cost nothing")
+
+
+def test_a_python_models_state_stays_on_the_gpu(server, region):
+    state = 'state { input_name: "WAS" output_name: "NOW" data_type: TYPE_FP32 dims: [2, 3] }'
+    config = takes("X", "FP32", [2, 3]), gives("Y", "BOOL", [1]), ON_THE_DEVICE
+    group, sequences = (
+        "instance_group { kind: KIND_GPU gpus: 0 }",
+        f"sequence_batching {{ {state} }}",
+    )
+    name = server.load('backend: "python"', group, sequences, *config, files={"model.py": KEEPER})
+    where = {"shared_memory_region": "region", "shared_memory_byte_size": VALUES.nbytes}
+    x = {"name": "X", "datatype": "FP32", "shape": [2, 3], "parameters": where}
+    for step in range(3):
+        flags = {"sequence_id": 1, "sequence_start": step == 0, "sequence_end": step == 2}
+        answer = server.post(f"/v2/models/{name}/infer", json={"inputs": [x], "parameters": flags})
+        assert answer.json()["outputs"][0]["data"] == [step > 0]
 
 
 def test_a_device_output_reaches_a_cpu_step(server, pass_on, negate, region):

@@ -87,6 +87,17 @@ def test_onnx_runtimes_tensorrt_accelerator(server, needs):
     np.testing.assert_array_equal(server.infer(name, X=VALUES)["Y"], 2 * VALUES)
 
 
+def test_onnx_runtimes_cuda_graphs(server, needs):
+    needs(*NEEDS["onnxruntime"])
+    switch = 'name: "cuda" parameters { key: "enable_cuda_graph" value: "1" }'
+    accelerator = f"execution_accelerators {{ gpu_execution_accelerator {{ {switch} }} }}"
+    name = load(server, "onnxruntime", f"optimization {{ {accelerator} }}")
+    for number, count in enumerate([4, 1, 4, 3, 1, 4]):
+        values = VALUES[:count] + number
+        np.testing.assert_array_equal(server.infer(name, X=values)["Y"], 2 * values)
+    assert "has no CUDA graphs" not in server.process.log()
+
+
 def build_plan(graph, *profiles):
     """Each profile is the least and the most shape of X."""
     import tensorrt as trt

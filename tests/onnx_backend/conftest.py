@@ -6,7 +6,7 @@ from google.protobuf import text_format
 from tests.onnx_backend.graphs import parse
 from tritoncore.backend import BackendContext, InstanceContext, ModelConfig, ModelContext
 from tritoncore.config.schema import ModelInstanceGroup
-from tritoncore_onnx.model import OnnxInstance, OnnxModel
+from tritoncore_onnx.model import CpuInstance, OnnxModel, open_instance
 from tritoncore_onnx.options import apply_backend_config
 
 NEGATE = "g (float[n,2] x) => (float[n,2] y) { y = Neg(x) }"
@@ -46,22 +46,28 @@ def load(tmp_path):
     return load
 
 
+def instance_context(model, count=1, device_id=None):
+    return InstanceContext(
+        model=model,
+        name="m_0",
+        group=ModelInstanceGroup(count=count),
+        kind="CPU" if device_id is None else "GPU",
+        device_id=device_id,
+        gpu_uuid="",
+        model_file=model.directory / "model.onnx",
+        threads=max(1, model.backend.cpu_budget // count),
+        health=None,
+    )
+
+
 @pytest.fixture
 def instances():
     """instances(model, count, device_id=None) opens instances of a model from `load`."""
 
     def instances(model, count, device_id=None):
-        context = InstanceContext(
-            model=model,
-            name="m_0",
-            group=ModelInstanceGroup(count=count),
-            kind="CPU" if device_id is None else "GPU",
-            device_id=device_id,
-            gpu_uuid="",
-            model_file=model.directory / "model.onnx",
-            threads=max(1, model.backend.cpu_budget // count),
-            health=None,
-        )
-        return [OnnxInstance(context) for _ in range(count)]
+        context = instance_context(model, count, device_id)
+        if device_id is not None:
+            return [open_instance(context).__enter__() for _ in range(count)]
+        return [CpuInstance(context) for _ in range(count)]
 
     return instances

@@ -61,21 +61,36 @@ def test_only_the_arenas_that_a_session_has_are_shrunk(load, instances):
 
     (instance,) = instances(load(both, parameter("enable_mem_arena", 0)), 1)
     outputs, inputs = {}, {"x": np.ones((1, 2), np.float32)}
-    batch = MagicMock(
-        output_names=lambda: ["y"], run=lambda model, _: outputs.update(model(inputs))
-    )
+    batch = MagicMock(output_names=lambda: ["y"], run=lambda model: outputs.update(model(inputs)))
     instance.execute(batch)
     assert outputs["y"].tolist() == [[-1, -1]]
 
 
 def test_a_speed_up_that_cannot_be_had_is_a_warning(load, caplog, monkeypatch):
     monkeypatch.setattr(ort, "get_available_providers", lambda: [CPU])
-    wanted = accelerator("openvino", "cpu"), accelerator("cuda", enable_cuda_graph=1)
-    options = load(accelerators(*wanted)).state.options
+    options = load(accelerators(accelerator("openvino", "cpu"))).state.options
     assert options.providers(None) == [(CPU, {})]
-    assert options.providers(0) == [(CUDA, {"device_id": "0"})]
     assert caplog.text.count("openvino accelerator has no effect") == 1
-    assert caplog.text.count("enable_cuda_graph has no effect") == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "limit", "switches"),
+    [
+        (accelerator("cuda", enable_cuda_graph="true"), 8, [{"enable_cuda_graph": "1"}]),
+        (accelerator("cuda", enable_cuda_graph=0), 8, [{}]),
+        (
+            accelerator("tensorrt", trt_cuda_graph_enable=1),
+            1,
+            [{"trt_cuda_graph_enable": "True"}, {}],
+        ),
+        (accelerator("tensorrt", trt_cuda_graph_enable=1), 8, [{}, {}]),
+    ],
+)
+def test_cuda_graphs_are_passed_on_where_a_replay_is_right(load, caplog, given, limit, switches):
+    options = load(accelerators(given), f"max_batch_size: {limit}").state.options
+    providers = options.providers(0, cuda_graphs=options.uses_cuda_graphs())
+    assert [each for _, each in providers] == [{"device_id": "0", **each} for each in switches]
+    assert ("trt_cuda_graph_enable has no effect" in caplog.text) == (switches == [{}, {}])
 
 
 def test_accelerators_become_providers_on_the_instances_gpu(load):
@@ -257,7 +272,7 @@ def test_the_pool_is_used_until_every_core_has_a_batch(load, instances, monkeypa
 
     monkeypatch.setattr(ort.InferenceSession, "run", spy)
     inputs = {"x": np.ones((1, 2), np.float32)}
-    batch = MagicMock(output_names=lambda: ["y"], run=lambda model, _: model(inputs))
+    batch = MagicMock(output_names=lambda: ["y"], run=lambda model: model(inputs))
     first.execute(batch)
     second.execute(batch)
     assert threads == [2, 1, 2]

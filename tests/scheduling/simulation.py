@@ -17,7 +17,9 @@ class Simulation:
 
     def __init__(self, model, *, cap=64, delay=0, instances=1, noise=0.05, seed=0, **how):
         self.bench = Bench(f"max_queue_delay_microseconds: {int(1000 * delay)}", cap, **how)
-        self.bench.policy.set_instances([SimpleNamespace(concurrency=1)] * instances, 0)
+        self.bench.policy.set_instances(
+            [SimpleNamespace(concurrency=1, is_pipelined=False)] * instances, 0
+        )
         self.chance = random.Random(seed)
         self.draw_length = lambda: 1
         self.model = model

@@ -111,6 +111,45 @@ def test_a_stuck_thread_fails_its_request_and_then_liveness(rig, caplog):
     assert "pass_gate" in caplog.text
 
 
+class Pipelined:
+    max_concurrency = 3
+    is_pipelined = True
+
+    def __init__(self):
+        self.gate, self.batches = asyncio.Event(), []
+
+    async def execute(self, requests):
+        self.batches.append(len(requests))
+        await self.gate.wait()
+        echo(requests)
+
+
+def test_only_full_batches_queue_up_in_a_pipeline(rig):
+    rig.model("m", "dynamic_batching {}", run=(instance := Pipelined()), max_batch=4)
+    rig.start()
+    readers = [rig.send("m", 0)]
+    wait_until(lambda: instance.batches == [1])
+    for number in range(1, 7):
+        readers.append(rig.send("m", number))
+        assert rig.pending("m") == number % 4
+    rig.on_loop(lambda engine: instance.gate.set())
+    assert [reader.values() for reader in readers] == [[n] for n in range(7)]
+    assert instance.batches == [1, 4, 2]
+
+
+def test_an_idle_pipeline_is_served_before_one_that_has_room(rig):
+    rig.model("m", instances(2), run=(instance := Pipelined()))
+    rig.start()
+    readers = [rig.send("m", number) for number in range(2)]
+    wait_until(lambda: len(instance.batches) == 2)
+    assert rig.on_loop(lambda e: [len(each.executions) for each in e.model("m").instances]) == [
+        1,
+        1,
+    ]
+    rig.on_loop(lambda engine: instance.gate.set())
+    assert [reader.values() for reader in readers] == [[0], [1]]
+
+
 def test_an_async_instance_overlaps_as_many_batches_as_it_says(rig):
     class Overlapping:
         max_concurrency = 3

@@ -6,12 +6,29 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from tests.devices.serving import Session
 from tests.devices.standin import Driver, cached_folder, compile_library, libraries
 
 DOUBLE = Path(__file__).parent / "double"
 VERSIONS = {10: "10.16.1.11", 11: "11.4.0.106"}
+ONE_GPU = "instance_group { gpus: 0 }"
+GRAPHS = "optimization { cuda { graphs: true } }"
+
+
+def rows(count, width=3):
+    return np.arange(1, count * width + 1, dtype=np.float32).reshape(count, width)
+
+
+class TensorRtSession(Session):
+    def load_plan(self, content, *config, filename="model.plan"):
+        groups = [] if any("instance_group" in line for line in config) else [ONE_GPU]
+        return self.load('backend: "tensorrt"', *groups, *config, files={filename: content})
+
+    def doubles(self, name, values):
+        np.testing.assert_array_equal(self.infer(name, X=values)["Y"], 2 * values, strict=True)
 
 
 def real_bindings(major):
@@ -29,15 +46,22 @@ def real_bindings(major):
     return cached_folder(f"tensorrt-{VERSIONS[major]}-{sys.implementation.cache_tag}", fill)
 
 
-def driver_with_tensorrt(folder, major=11, **variables):
+def double_variables(folder, major=11, driver=()):
+    """They put the double in TensorRT's place, on the machine's driver unless given its folder."""
+
+    def before(name, *paths):
+        return os.pathsep.join(map(str, filter(None, [*paths, os.environ.get(name)])))
+
     bindings = real_bindings(major)
-    return Driver(
-        folder,
-        PYTHONPATH=f"{DOUBLE}{os.pathsep}{bindings}",
-        LD_LIBRARY_PATH=f"{libraries()}{os.pathsep}{bindings}",
-        XDG_CACHE_HOME=str(Path(folder, "cache")),
-        **variables,
-    )
+    return {
+        "PYTHONPATH": before("PYTHONPATH", DOUBLE, bindings),
+        "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", driver, bindings),
+        "XDG_CACHE_HOME": str(Path(folder, "cache")),
+    }
+
+
+def driver_with_tensorrt(folder, major=11, **variables):
+    return Driver(folder, **double_variables(folder, major, libraries()), **variables)
 
 
 def plan(op="double", shape=(-1, 3), profiles=((1, 4, 8),), type="FLOAT", format="LINEAR", **more):
@@ -50,6 +74,22 @@ def plan(op="double", shape=(-1, 3), profiles=((1, 4, 8),), type="FLOAT", format
     ]
     return json.dumps(
         {"inputs": {"X": tensor}, "outputs": {"Y": output}, "profiles": bounds, **more}
+    )
+
+
+def stateful_plan(width=3):
+    """Y is a copy of the state WAS, and the next state, NOW, is twice X."""
+    tensor = {"type": "FLOAT", "shape": [-1, width]}
+    bounds = [[rows, width] for rows in (1, 4, 8)]
+    return json.dumps(
+        {
+            "inputs": {"X": tensor, "WAS": tensor},
+            "outputs": {
+                "Y": {**tensor, "op": "copy", "of": "WAS"},
+                "NOW": {**tensor, "op": "double", "of": "X"},
+            },
+            "profiles": [{"X": bounds, "WAS": bounds}],
+        }
     )
 
 

@@ -5,34 +5,22 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.devices.serving import Session
 from tests.devices.standin import FAST, SLOW, compile_library
 from tests.support.repository import gives, parameter, takes
 from tests.support.waiting import wait_until
+from tests.tensorrt_backend.flow_cases import *  # noqa: F403
+from tests.tensorrt_backend.flow_cases import PLACES, follow_sequence, load_stateful
 from tests.tensorrt_backend.plans import (
+    GRAPHS,
     VERSIONS,
+    TensorRtSession,
     driver_with_tensorrt,
     onnx_graph,
     plan,
     reshaping_plan,
+    rows,
 )
 from tritoncore.backend import DTYPES
-
-ONE_GPU = "instance_group { gpus: 0 }"
-GRAPHS = "optimization { cuda { graphs: true } }"
-
-
-def rows(count, width=3):
-    return np.arange(1, count * width + 1, dtype=np.float32).reshape(count, width)
-
-
-class TensorRtSession(Session):
-    def load_plan(self, content, *config, filename="model.plan"):
-        groups = [] if any("instance_group" in line for line in config) else [ONE_GPU]
-        return self.load('backend: "tensorrt"', *groups, *config, files={filename: content})
-
-    def doubles(self, name, values):
-        np.testing.assert_array_equal(self.infer(name, X=values)["Y"], 2 * values, strict=True)
 
 
 @pytest.fixture(scope="module", params=VERSIONS)
@@ -182,13 +170,6 @@ def test_a_batched_shape_tensor_starts_with_the_batch_size(server):
     np.testing.assert_array_equal(answer["Y"], rows(1))
 
 
-def test_an_output_whose_size_depends_on_the_data(server):
-    name = server.load_plan(plan("positives", shape=(-1,)), GRAPHS)
-    assert server.config(name)["max_batch_size"] == 0
-    for values, kept in [([1, -2, 3], [1, 3]), ([-1, -1, -1], []), ([5] * 8, [5] * 8)]:
-        assert server.infer(name, X=np.float32(values))["Y"].tolist() == kept
-
-
 def test_graphs_serve_every_batch_size(server):
     name = server.load_plan(plan(), GRAPHS, "dynamic_batching { preferred_batch_size: 4 }")
     for count in (8, 1, 4, 3, 6):
@@ -221,7 +202,7 @@ def test_stream_and_context_options(server):
         parameter("execution_context_allocation_strategy", "ON_PROFILE_CHANGE"),
     )
     server.doubles(name, rows(2))
-    assert server.seen("stream -5", "strategy ON_PROFILE_CHANGE", "allocation pinned") == (3, 1, 0)
+    assert server.seen("stream -5", "strategy ON_PROFILE_CHANGE", "allocation pinned") == (16, 1, 0)
 
 
 def test_plugin_libraries_are_registered(server):
@@ -237,16 +218,34 @@ def test_a_tensor_stays_on_the_gpus_between_ensemble_steps(server, second, acros
     assert server.seen("copy up", "copy across", "copy down") == (1, 2 + across, 1)
 
 
-def test_concurrent_ensembles_of_graphs_keep_their_own_rows(server):
-    steps = [server.load_plan(plan(), GRAPHS, "instance_group { gpus: 1 }") for _ in range(2)]
-    name = server.load_chain(*steps)
+def test_an_ensemble_that_has_settled_allocates_and_maps_nothing(server):
+    name = server.load_chain(*(server.load_plan(plan()) for _ in range(2)))
+    costs = "allocation 0", "allocation pinned", "free", "mapping", "unmapping", "device-wide wait"
 
-    def check(number):
-        values = rows(number % 3 + 1) + number
-        np.testing.assert_array_equal(server.infer(name, X=values)["Y"], 4 * values)
+    def is_settled():
+        before = server.seen(*costs)
+        for count in [1, 4, 2, 3] * 5:
+            np.testing.assert_array_equal(server.infer(name, X=rows(count))["Y"], 4 * rows(count))
+        return server.seen(*costs) == before
 
-    with ThreadPoolExecutor(6) as clients:
-        list(clients.map(check, range(12)))
+    wait_until(is_settled, "twenty requests that cost nothing")
+
+
+def test_a_step_downloads_for_a_reader_on_the_cpu(server):
+    script = "def execute(batch): batch.run(lambda inputs: {'Y': -inputs['X']})"
+    config = "max_batch_size: 4", takes("X", "FP32", [3]), gives("Y", "FP32", [3])
+    negate = server.load('backend: "scripted"', *config, files={"script.py": script})
+    name = server.load_chain(server.load_plan(plan()), negate)
+    np.testing.assert_array_equal(server.infer(name, X=rows(2))["Y"], -2 * rows(2))
+    assert server.seen("copy up", "copy across", "copy down") == (1, 0, 1)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_sequences_state_stays_on_the_gpu(server, place):
+    name = load_stateful(server, "", parameter("tritoncore.process", place))
+    follow_sequence(server, name, 1, steps=10)
+    # X goes up and Y comes down at each step, and the initial state goes up once.
+    assert server.seen("copy up", "copy down") == (11, 10)
 
 
 @pytest.mark.parametrize(
@@ -356,11 +355,24 @@ def test_one_instance_copies_both_ways_while_it_computes(tmp_path):
     assert driver.faults() == []
 
 
-def test_a_pool_of_no_bytes_reaches_the_hosts(tmp_path):
-    flag = "--pinned-memory-pool-byte-size=0"
+@pytest.mark.parametrize(("allowed", "times"), [("true", 1), ("false", 0)])
+def test_peer_access_is_enabled_once_for_a_pair_of_gpus(tmp_path, allowed, times):
+    flag = f"--enable-peer-access={allowed}"
     with TensorRtSession(tmp_path, driver_with_tensorrt(tmp_path), flag) as server:
-        server.doubles(server.load_plan(plan()), rows(2))
-        assert server.seen("allocation pinned") == (0,)
+        steps = [server.load_plan(plan(), f"instance_group {{ gpus: {gpu} }}") for gpu in (0, 1)]
+        name = server.load_chain(*steps)
+        for _ in range(2):
+            np.testing.assert_array_equal(server.infer(name, X=rows(2))["Y"], 4 * rows(2))
+        assert server.seen("peer access 0 1", "peer access 1 0") == (times, times)
+
+
+def test_a_pool_of_no_bytes_reaches_the_hosts(tmp_path):
+    flags = "--pinned-memory-pool-byte-size=0", "--cuda-memory-pool-byte-size=0:0"
+    with TensorRtSession(tmp_path, driver_with_tensorrt(tmp_path), *flags) as server:
+        name = server.load_chain(*[server.load_plan(plan())] * 2)
+        for _ in range(3):
+            np.testing.assert_array_equal(server.infer(name, X=rows(2))["Y"], 4 * rows(2))
+        assert server.seen("allocation pinned", "mapping", "unmapping") == (0, 6, 6)
 
 
 def test_an_unused_gpu_gets_no_context_and_a_sticky_error_costs_only_its_host(tmp_path):

@@ -28,6 +28,14 @@ class Batch(list[Request]):
         """The outputs that at least one request wants."""
         return list(dict.fromkeys(name for request in self for name in request.outputs))
 
+    def device_outputs(self) -> set[str]:
+        """Those of `output_names` that no request needs on the host."""
+        names = set(self.output_names())
+        for request in self:
+            if not request.device_outputs:
+                names -= set(request.outputs).difference(request.state_outputs)
+        return names
+
     def gather(self, empty: Empty | None = None) -> dict[str, Tensor]:
         """One tensor for each input, with the config's `batch_input` tensors added.
 

@@ -7,10 +7,11 @@ loop. A failure raises `CudaError`; one that ruins the context also fails the se
 from copy import deepcopy
 
 from tritoncore.backend.contexts import Backend, ModelContext
+from tritoncore.backend.pipeline import Pipeline
 from tritoncore.backend.placement import place
 from tritoncore.devices.driver import CudaError, on_device
 from tritoncore.devices.gpus import Gpu, inventory
-from tritoncore.devices.memory import is_pinned, pinned_empty, release_idle_memory
+from tritoncore.devices.memory import pinned_empty, release_idle_memory
 from tritoncore.devices.streams import Event, Graph, Stream, check_device
 from tritoncore.devices.tensor import CudaTensor
 from tritoncore.devices.trials import TORCH_TRIAL
@@ -23,11 +24,11 @@ __all__ = [
     "Event",
     "Gpu",
     "Graph",
+    "Pipeline",
     "Stream",
     "check_device",
     "first_gpu",
     "gpu_info",
-    "is_pinned",
     "on_device",
     "pinned_empty",
     "release_idle_memory",

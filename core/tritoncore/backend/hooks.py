@@ -45,6 +45,9 @@ class Instance(Protocol):
     `async def execute` runs on the server's loop and must never block; such an instance may have
     an attribute `max_concurrency` to be given that many batches at once.
 
+    One that has `reads_device_tensors = False` would only copy them to the host, so an ensemble's
+    earlier steps do that for it, a batch at a time.
+
     An exception fails each request of the batch that has not ended.
     """
 

@@ -108,7 +108,7 @@ class BatchLayout:
                 f"output '{name}' has the shape {list(output.shape)}, but the batch size is "
                 f"{sum(rows)}; if its first dimension is not the batch, set max_batch_size: 0"
             )
-        return _cut(output, rows, requests)
+        return _cut(name, output, rows, requests)
 
     def _divide_ragged(
         self, name: str, output: Tensor, requests: Sequence[Request]
@@ -127,7 +127,7 @@ class BatchLayout:
                 f"batch_output '{name}' has {math.prod(output.shape)} elements, but the shapes "
                 f"of '{source}' call for {sum(counts)}"
             )
-        parts = _cut(_flatten(output), counts, requests)
+        parts = _cut(name, _flatten(output), counts, requests)
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def _join_shapes(self, name: str, parts: list[Tensor], requests: Sequence[Request]) -> Array:
@@ -181,8 +181,8 @@ def _join(name: str, parts: list[Tensor], empty: Empty | None) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     try:
-        if all(isinstance(part, CudaTensor) for part in parts):
-            return CudaTensor.concatenate(cast("list[CudaTensor]", parts))
+        if any(isinstance(part, CudaTensor) for part in parts):
+            return CudaTensor.concatenate(cast("list[Array | CudaTensor]", parts))
         arrays, first = [on_host(part) for part in parts], parts[0]
         if empty is None or first.dtype.hasobject or not first.shape:
             return np.concatenate(arrays)
@@ -195,12 +195,16 @@ def _join(name: str, parts: list[Tensor], empty: Empty | None) -> Tensor:
         ) from None
 
 
-def _cut(tensor: Tensor, lengths: list[int], requests: Sequence[Request]) -> Sequence[Tensor]:
+def _cut(
+    name: str, tensor: Tensor, lengths: list[int], requests: Sequence[Request]
+) -> Sequence[Tensor]:
     """Consecutive slices along the first axis."""
     if len(lengths) == 1:
         return [tensor]
     spans = pairwise(accumulate(lengths, initial=0))
-    if isinstance(tensor, CudaTensor) and any(request.device_outputs for request in requests):
+    if isinstance(tensor, CudaTensor) and any(
+        request.device_outputs or name in request.state_outputs for request in requests
+    ):
         return [tensor.rows(start, stop) for start, stop in spans]
     array = on_host(tensor)
     return [array[start:stop] for start, stop in spans]

@@ -40,6 +40,11 @@ class Request(ABC):
     cancelled: bool
 
     @property
+    def state_outputs(self) -> Sequence[str]:
+        """Those of `outputs` that only the sequence's next request reads. They may always stay."""
+        return ()
+
+    @property
     @abstractmethod
     def trace_parent(self) -> str:
         """The W3C `traceparent` of the request's span; if it has none, its caller's.

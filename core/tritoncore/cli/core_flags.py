@@ -68,6 +68,7 @@ _FLAGS = {
         "--pinned-memory-pool-byte-size BYTES": "The most page-locked memory in each process.",
         "--cuda-memory-pool-byte-size GPU:BYTES": "The idle memory that a process may keep on a "
         "GPU as its pool grows; 256 MiB unless given.",
+        "--enable-peer-access": "Copy straight from one GPU to another, where the cards can.",
     },
     "logging": {
         "--log-verbose LEVEL": "1 or more also logs verbose messages.",
@@ -92,7 +93,6 @@ _FLAGS = {
 _NO_EFFECT = {
     "--cuda-virtual-address-size": "implicit state grows without reserved addresses",
     "--buffer-manager-thread-count": "an instance copies its tensors on its own thread",
-    "--enable-peer-access": "the server does not turn on peer access between GPUs",
     "--model-load-gpu-limit": "GPU memory use is not checked before a load",
     "--host-policy": "instances are not pinned; confine the server with numactl or taskset",
     "--repoagent-directory": "repository agents are Python plugins, found by entry point",

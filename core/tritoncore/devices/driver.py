@@ -6,7 +6,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -136,6 +136,28 @@ class on_device:
         if self._outer is not self._context:
             bindings().cuCtxPopCurrent()
             _innermost.context = self._outer
+
+
+class _PeerAccess:
+    """Without it, the driver stages a copy between two GPUs in main memory."""
+
+    def __init__(self) -> None:
+        self.is_allowed = False
+        self._tried: set[tuple[int, int]] = set()
+
+    def enable(self, one: int, other: int) -> None:
+        if not self.is_allowed or (one, other) in self._tried:
+            return
+        for here, there in ((one, other), (other, one)):
+            self._tried.add((here, there))
+            # Another library may have enabled it. If it fails, copies are only slower.
+            with suppress(CudaError), on_device(here):
+                devices = call("cuDeviceGet", here), call("cuDeviceGet", there)
+                if call("cuDeviceCanAccessPeer", *devices):
+                    call("cuCtxEnablePeerAccess", primary_context(there), 0)
+
+
+peer_access = _PeerAccess()
 
 
 def release(device_id: int, function: str, handle: Any) -> None:

@@ -7,7 +7,7 @@ garbage collector, so going back takes no lock and never calls the driver.
 
 import math
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -38,6 +38,23 @@ class Block:
     def __del__(self) -> None:
         self._pool.returned.append((self.pointer, self.size, self.reusable))
 
+    def lease(self) -> "Lease | None":
+        """None once the pool has leased as much as it may keep idle."""
+        return self._pool.lease(self.pointer, self.size)
+
+
+class Lease:
+    """Lets another process keep a block mapped: until this goes, it is reused but never freed."""
+
+    __slots__ = ("_block", "_pool")
+
+    def __init__(self, pool: "_Pool", block: tuple[int, int]) -> None:
+        self._pool = pool
+        self._block = block
+
+    def __del__(self) -> None:
+        self._pool.ended_leases.append(self._block)
+
 
 class AddressedBytes:
     """Shows memory to NumPy, whose arrays then keep `owner` alive."""
@@ -57,6 +74,8 @@ class _Pool:
         self.limit = _DEFAULT_LIMIT
         """Of all that a pinned pool holds, or of what a device's pool keeps idle as it grows."""
         self.returned: deque[tuple[int, int, bool]] = deque()
+        self.ended_leases: deque[tuple[int, int]] = deque()
+        self._leases: Counter[tuple[int, int]] = Counter()
         self._pinned = pinned
         self._lock = threading.Lock()
         self._idle: dict[int, list[int]] = {}
@@ -70,14 +89,23 @@ class _Pool:
         with self._lock:
             self._device_id = device_id
             self._collect()
-            self._free_spent()
-            if size >= _LARGE:
-                fitting = (each for each, idle in self._idle.items() if idle and each >= size)
-                size = min(fitting, default=size)
-            idle = self._idle.get(size)
-            pointer = idle.pop() if idle else self._grow(size)
+            found = self._find_idle(size)
+            if not found and self._spent:
+                self._reclaim_spent()
+                found = self._find_idle(size)
+            pointer, size = found or (self._grow(size), size)
             self._in_use += size
         return Block(self, pointer, size)
+
+    def lease(self, pointer: int, size: int) -> Lease | None:
+        block = pointer, size
+        with self._lock:
+            self._collect()
+            leased = sum(each for _, each in self._leases)
+            if block not in self._leases and leased + size > self.limit:
+                return None
+            self._leases[block] += 1
+        return Lease(self, block)
 
     def in_use(self) -> int:
         with self._lock:
@@ -97,6 +125,23 @@ class _Pool:
                 self._idle.setdefault(size, []).append(pointer)
             else:
                 self._spent.append((pointer, size))
+        while self.ended_leases:
+            self._leases -= Counter([self.ended_leases.popleft()])
+
+    def _find_idle(self, size: int) -> tuple[int, int] | None:
+        if size >= _LARGE:
+            fitting = (each for each, idle in self._idle.items() if idle and each >= size)
+            size = min(fitting, default=size)
+        idle = self._idle.get(size)
+        return (idle.pop(), size) if idle else None
+
+    def _reclaim_spent(self) -> None:
+        # The wait is refused while some thread captures a graph.
+        with suppress(CudaError), on_device(self._device_id):
+            call("cuCtxSynchronize")
+            while self._spent:
+                pointer, size = self._spent.pop()
+                self._idle.setdefault(size, []).append(pointer)
 
     def _grow(self, size: int) -> int:
         # Only a miss evicts, so a steady workload never frees, however large its tensors.
@@ -125,15 +170,17 @@ class _Pool:
         return int(pointer)
 
     def _free_idle(self) -> None:
-        self._spent += [(pointer, size) for size, idle in self._idle.items() for pointer in idle]
-        self._idle.clear()
-        self._free_spent()
-
-    def _free_spent(self) -> None:
-        while self._spent:
-            pointer, size = self._spent.pop()
-            self._held -= size
-            release(self._device_id, "cuMemFreeHost" if self._pinned else "cuMemFree", pointer)
+        idle = [(pointer, size) for size, pointers in self._idle.items() for pointer in pointers]
+        spent, self._idle, self._spent = set(self._spent), {}, []
+        for block in (*idle, *spent):
+            pointer, size = block
+            if block not in self._leases:
+                self._held -= size
+                release(self._device_id, "cuMemFreeHost" if self._pinned else "cuMemFree", pointer)
+            elif block in spent:
+                self._spent.append(block)
+            else:
+                self._idle.setdefault(size, []).append(pointer)
 
 
 _pinned_pool = _Pool(pinned=True)
@@ -149,6 +196,12 @@ def limit_pools(pinned_bytes: int, idle_bytes_by_gpu: Sequence[Sequence[int]]) -
     _pinned_pool.limit = pinned_bytes
     for device_id, limit in idle_bytes_by_gpu:
         _device_pool(device_id).limit = limit
+
+
+def pool_limits() -> dict[str, Any]:
+    """For a child process."""
+    idle_bytes = [(device_id, pool.limit) for device_id, pool in tuple(_device_pools.items())]
+    return {"pinned_bytes": _pinned_pool.limit, "idle_bytes": idle_bytes}
 
 
 def device_block(nbytes: int, device_id: int) -> Block:

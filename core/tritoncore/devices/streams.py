@@ -11,6 +11,7 @@ from tritoncore.devices.driver import (
     bindings,
     call,
     on_device,
+    peer_access,
     primary_context,
     release_with,
 )
@@ -179,6 +180,7 @@ def queue_copy(target: "Array | CudaTensor", source: "Array | CudaTensor", strea
     elif source.device_id == target.device_id:
         call("cuMemcpyDtoDAsync", target.pointer, source.pointer, size, stream)
     else:
+        peer_access.enable(target.device_id, source.device_id)
         there, here = primary_context(target.device_id), primary_context(source.device_id)
         call("cuMemcpyPeerAsync", target.pointer, there, source.pointer, here, size, stream)
     return target, source

@@ -61,9 +61,9 @@ class CudaTensor(DeviceTensor):
         return tensor
 
     @classmethod
-    def concatenate(cls, parts: Sequence["CudaTensor"]) -> "CudaTensor":
-        """Joins along the first axis, on the first part's GPU. Unlike rows raise ValueError."""
-        first = parts[0]
+    def concatenate(cls, parts: Sequence["Array | CudaTensor"]) -> "CudaTensor":
+        """Joins along the first axis, on the first GPU among them. Unlike rows raise ValueError."""
+        first = next(part for part in parts if isinstance(part, CudaTensor))
         row = first.shape[1:]
         if any(not p.shape or p.shape[1:] != row or p.dtype != first.dtype for p in parts):
             raise ValueError("the parts differ in datatype or in the shape of a row")
@@ -170,7 +170,7 @@ class CudaTensor(DeviceTensor):
             with on_device(self.device_id):
                 call("cuStreamWaitEvent", stream or 1, self.ready.handle, 0)
         if isinstance(self.owner, Block):
-            # The consumer may let go while its kernels still read. Freeing waits for them.
+            # The consumer may let go while its kernels still read. The pool waits for them.
             self.owner.reusable = False
         described = dlpack.Description(self.pointer, self.shape, self.dtype, self.device_id)
         versioned = (options.get("max_version") or (0, 0))[0] >= 1

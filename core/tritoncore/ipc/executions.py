@@ -96,7 +96,7 @@ class Executions:
                 or request.sequence_end
                 or request.timeout_us
                 or request.trace_parent
-                or (uses_gpu and request.device_outputs)
+                or (uses_gpu and (request.device_outputs or request.state_outputs))
                 else None,
             )
             for key, request in zip(keys, batch, strict=False)
@@ -335,4 +335,5 @@ def _rare_fields(request: Request, uses_gpu: bool) -> Message:
         request.timeout_us,
         request.trace_parent,
         uses_gpu and request.device_outputs,
+        tuple(request.state_outputs) if uses_gpu else (),
     )

@@ -44,6 +44,7 @@ class ChildInstance(ABC):
         self.timeout_secs = context.model.execute_timeout_secs
         self.uses_gpu = context.kind != "CPU"
         self.max_concurrency = 1
+        self.is_pipelined = False
         self.child: Child | None = None
         self._attempts = attempts
         self._since = self._delay = 0.0

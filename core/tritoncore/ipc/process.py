@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 
 from tritoncore.backend import BackendContext
+from tritoncore.devices.memory import pool_limits
 from tritoncore.errors import ServingError
 from tritoncore.ipc.portable import arena
 
@@ -76,7 +77,7 @@ class ChildProcess:
 
             descriptors = [self._far_reader.fileno(), far_writer.fileno()]
             descriptors += input_memory, self.inbound, lifeline
-            settings = json.dumps({**launch.settings, "descriptors": descriptors})
+            settings = json.dumps({**launch.settings, **pool_limits(), "descriptors": descriptors})
             try:
                 self._process = subprocess.Popen(
                     [*launch.command, settings],

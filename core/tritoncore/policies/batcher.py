@@ -254,6 +254,15 @@ class DynamicBatcher(Policy[T]):
         )
         self._drop(ticket, ServingError(message, Code.UNAVAILABLE), "REJECTED")
 
+    def is_full(self, batch: list[T]) -> bool:
+        line = self._queue.turns.first
+        return (
+            bool(self._retries)
+            or line is None
+            or line.rows >= self._former.largest_preferred
+            or self._what_limits(line, batch) != "requests"
+        )
+
     def is_next_staged(self) -> bool:
         line = self._queue.turns.first
         return bool(line and line.staged)
@@ -299,7 +308,7 @@ class DynamicBatcher(Policy[T]):
         return min(queue.timeouts.first_rank, queue.set_aside_until.first_rank)
 
     def set_instances(self, instances: Sequence[Runner], now: int) -> None:
-        self._slots = sum(each.concurrency for each in instances) or 1
+        self._slots = sum(1 if each.is_pipelined else each.concurrency for each in instances) or 1
         if self._fixed_depth is None:
             self._depth = 2 * len(instances)
             self._queue.unstage_all()

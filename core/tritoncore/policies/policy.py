@@ -33,6 +33,8 @@ class Runner(Protocol):
     """An instance of the model."""
 
     concurrency: int
+    is_pipelined: bool
+    """Its batches take turns to compute, so it gains nothing from several small ones."""
     retiring: bool
     """It finishes what it has, and is given no new sequence."""
 
@@ -99,6 +101,10 @@ class Policy(ABC, Generic[T]):
     @abstractmethod
     def set_instances(self, instances: Sequence[Runner], now: int) -> None:
         """The instances that are up have changed."""
+
+    def is_full(self, batch: list[T]) -> bool:
+        """Whether holding back what `peek` just gave would gain nothing."""
+        return True
 
     def is_next_staged(self) -> bool:
         """Whether the next batch is one that no new request could join."""

@@ -24,6 +24,10 @@ from tritoncore.scheduling.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
+_PIPELINE_STAGES = 3
+_PIPELINE_AHEAD_NS = 16_000_000
+"""Beyond a batch for each stage, a pipeline gets only enough work to outlast a busy loop's turn."""
+
 
 def _nested_under(executions: Iterable[Execution]) -> set[Job]:
     """The open requests that are made on their behalf. Any thread may ask."""
@@ -134,7 +138,10 @@ class Dispatcher:
                 self._runtime.limiter.release(instance.claim)
             if instance.is_up:
                 self._free[instance] = None
-            self.policy.note_run(jobs, execution.rows, now - execution.started_ns, failed, now)
+            took = now - execution.started_ns
+            if instance.is_pipelined:
+                took = instance.time_own_share(took, now)
+            self.policy.note_run(jobs, execution.rows, took, failed, now)
             if execution.failures is not None:
                 self._settle_failures(execution, len(jobs))
             if self.policy.binds_instances:
@@ -247,7 +254,7 @@ class Dispatcher:
             for instance in self._free:
                 if jobs := self._peek(instance, now):
                     break
-                if not self.policy.binds_instances and not instance.retiring:
+                if not (self.policy.binds_instances or instance.retiring or instance.is_computing):
                     break
             if not jobs:
                 break
@@ -286,12 +293,22 @@ class Dispatcher:
         if instance.retiring and not self.policy.binds_instances:
             return []
         jobs = self.policy.peek(instance, now)
+        if instance.is_computing and jobs and not self._may_queue_up(instance, jobs):
+            return []
         # A request that is to run again may be the very one that the order waits for.
         if self._order and self._order.is_full and jobs and not jobs[0].started_ns:
             return []
         if self._max_unfinished:
             return jobs[: self._max_unfinished - len(self._unfinished)]
         return jobs
+
+    def _may_queue_up(self, instance: InstanceRunner, jobs: list[Job]) -> bool:
+        """Behind a pipeline's batch. That must not cost it rows, or an instance that is idle."""
+        ahead = len(instance.executions)
+        if ahead >= _PIPELINE_STAGES and ahead * instance.batch_ns >= _PIPELINE_AHEAD_NS:
+            return False
+        is_any_idle = any(not (each.executions or each.retiring) for each in self._free)
+        return self.policy.is_full(jobs) and not is_any_idle
 
     def _start(self, instance: InstanceRunner, jobs: list[Job], now: int) -> None:
         batch = self.policy.start(instance, jobs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import logging
+import math
 from dataclasses import KW_ONLY, dataclass
 from time import monotonic_ns
 from typing import TYPE_CHECKING
@@ -49,6 +50,12 @@ class InstanceRunner:
 
     def __post_init__(self) -> None:
         self.concurrency = 1
+        self.is_pipelined = False
+        self.batch_ns = math.inf
+        """The moving mean of `time_own_share`."""
+        self._finished_ns = 0
+        self.uses_gpu = self.group.kind != ModelInstanceGroup.KIND_CPU
+        self.reads_device_tensors = self.uses_gpu and self.accepts_device_tensors
         self.is_up = True
         self.is_dead = False
         self.is_failing = False
@@ -68,8 +75,12 @@ class InstanceRunner:
 
     async def open(self, enter: Enter) -> None:
         instance = await self._thread.open(enter)
+        self.reads_device_tensors = getattr(
+            instance, "reads_device_tensors", self.reads_device_tensors
+        )
         if inspect.iscoroutinefunction(instance.execute):
             self.concurrency = getattr(instance, "max_concurrency", 1)
+            self.is_pipelined = getattr(instance, "is_pipelined", False)
             mailbox = self._runtime.mailbox
             self._tasks = LoopTasks(mailbox, instance.execute, self._begin, self._conclude)
         self._opened_ns = self._idle_since_ns = monotonic_ns()
@@ -139,6 +150,17 @@ class InstanceRunner:
         """Nanoseconds spent idle: in all, and while a request was waiting."""
         ongoing = 0 if self.executions else monotonic_ns() - self._idle_since_ns
         return self._idle_ns + ongoing, self._starved_ns
+
+    @property
+    def is_computing(self) -> bool:
+        """Whether it is a pipeline in which another batch would have to wait for its turn."""
+        return self.is_pipelined and bool(self.executions)
+
+    def time_own_share(self, took: int, now: int) -> int:
+        """Of a pipeline's batch that has ended: its time, less its wait for the one before it."""
+        took, self._finished_ns = min(took, now - self._finished_ns), now
+        self.batch_ns = took if self.batch_ns == math.inf else 0.9 * self.batch_ns + 0.1 * took
+        return took
 
     def expect_batch(self) -> None:
         """A round is about to start one. Waking its task now spares it a turn of the loop."""

@@ -122,6 +122,10 @@ class Job(Request, RequestRecord):
     def parents(self) -> Sequence["Job"]:
         return self.nesting.parents if self.nesting else ()
 
+    @property
+    def state_outputs(self) -> Sequence[str]:
+        return self.outputs[len(self.wanted) :]
+
     def has_device_inputs(self) -> bool:
         for tensor in self.inputs.values():  # noqa: SIM110 - a generator takes twice as long
             if type(tensor) is not ndarray:

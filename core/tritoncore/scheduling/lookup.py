@@ -17,6 +17,8 @@ class Model(Protocol):
     signature: Signature
     decoupled: bool
     is_stateful: bool
+    uses_gpu: bool
+    reads_device_tensors: bool
 
     @property
     def labels(self) -> dict[str, list[str]]: ...

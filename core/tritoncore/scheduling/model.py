@@ -92,6 +92,8 @@ class ServedModel:
         self.decoupled = config.model_transaction_policy.decoupled
         self.is_iterative = config.sequence_batching.iterative_sequence
         self.is_stateful = config.HasField("sequence_batching")
+        # An ensemble may have any steps. Any other model learns these from its instances.
+        self.uses_gpu = self.reads_device_tensors = config.HasField("ensemble_scheduling")
         self.signature = Signature(name, config, self.options)
         self.pad: Callable[[Sequence[Job]], None] | None = None
         self.tuner: Tuner | None = None
@@ -298,6 +300,8 @@ class ServedModel:
 
     def add_instance(self, instance: InstanceRunner) -> None:
         assert self._dispatcher
+        self.uses_gpu |= instance.uses_gpu
+        self.reads_device_tensors |= instance.reads_device_tensors
         self._dispatcher.add_instance(instance)
         self.stats.tuning = self.tuner.summary if self.tuner else None
         self._ledger.last_end_ns = monotonic_ns()  # Loading is not being idle.

@@ -4,20 +4,30 @@ The server imports this module too, to read `PROCESS`. Only the hooks import ONN
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from tritoncore.backend import (
     Backend,
     BackendContext,
     Instance,
     InstanceContext,
+    ModelConfig,
     ModelContext,
     hookimpl,
 )
 
 API_VERSION = 1
-PROCESS = "shared"
 GPU_TRIAL = "from tritoncore_onnx import trial; trial.run()"
+
+
+def _usual_process(config: ModelConfig) -> str:
+    """While ONNX Runtime captures a CUDA graph, the driver refuses other threads' allocations."""
+    accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
+    has_graphs = any("cuda_graph" in key for each in accelerators for key in each.parameters)
+    return "own" if has_graphs else "shared"
+
+
+PROCESS = _usual_process
 
 
 @hookimpl
@@ -46,6 +56,6 @@ def tritoncore_model(model: ModelContext) -> Iterator[object]:
 
 @hookimpl
 def tritoncore_instance(instance: InstanceContext) -> AbstractContextManager[Instance]:
-    from tritoncore_onnx.model import OnnxInstance
+    from tritoncore_onnx.model import open_instance
 
-    return closing(OnnxInstance(instance))
+    return open_instance(instance)

@@ -2,11 +2,14 @@
 
 import threading
 import time
-from functools import partial
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from tritoncore.backend import Batch, InstanceContext, ModelContext, Tensor
+from tritoncore.backend import Batch, Instance, InstanceContext, ModelContext
+from tritoncore.backend.cuda import release_idle_memory
+from tritoncore_onnx.gpu import GpuInstance
 from tritoncore_onnx.library import global_pool
 from tritoncore_onnx.options import ModelOptions, invalid
 from tritoncore_onnx.pools import SharedSessions
@@ -44,17 +47,34 @@ class OnnxModel:
             return sessions
 
 
-class OnnxInstance:
+@contextmanager
+def open_instance(instance: InstanceContext) -> Iterator[Instance]:
+    if instance.kind != "GPU":
+        with closing(CpuInstance(instance)) as on_cpu:
+            yield on_cpu
+        return
+    model: OnnxModel = instance.model.state
+    threads = model.options.threads.intra_op or min(instance.threads, _MOST_GPU_THREADS)
+    path = _locate(instance.model_file)
+    try:
+        with closing(GpuInstance(instance, path, model.graph, model.options, threads)) as opened:
+            log = instance.model.logger.info
+            log("%s runs on %s with %s", instance.name, opened.provider, _pool(threads))
+            yield opened.pipeline.serve(opened.execute)
+    finally:
+        release_idle_memory()
+
+
+class CpuInstance:
     def __init__(self, instance: InstanceContext) -> None:
         model: OnnxModel = instance.model.state
         path, log = _locate(instance.model_file), instance.model.logger.info
-        asked = model.options.threads.intra_op
+        threads = model.options.threads.intra_op
         self._sessions: SharedSessions | Runner
-        if instance.kind == "GPU" or (asked and not global_pool.sizes):
-            # A GPU instance needs its own stream; a user's count is for each instance.
-            threads = asked or min(instance.threads, _MOST_GPU_THREADS)
-            session = open_session(path, model.options, threads, instance.device_id)
-            self._sessions = Runner(session, model.graph, model.options, instance.device_id)
+        if threads and not global_pool.sizes:
+            # A user's count is for each instance.
+            session = open_session(path, model.options, threads)
+            self._sessions = Runner(session, model.graph, model.options)
             log("%s runs on %s with %s", instance.name, session.get_providers()[0], _pool(threads))
         else:
             self._sessions = shared = model.share(instance, path)
@@ -64,29 +84,17 @@ class OnnxInstance:
     def execute(self, requests: Batch) -> None:
         sessions = self._sessions
         if isinstance(sessions, Runner):
-            _run(sessions, requests)
+            sessions.run_batch(requests)
             return
         started = time.monotonic()
         try:
-            _run(sessions.begin(self), requests)
+            sessions.begin(self).run_batch(requests)
         finally:
             sessions.end(self, started)
 
     def close(self) -> None:
         """Frees the sessions now, on this thread, whoever still refers to the instance."""
         del self._sessions
-
-
-def _run(runner: Runner, requests: Batch) -> None:
-    names = requests.output_names()
-    on_device = all(request.device_outputs for request in requests)
-
-    def model(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        options = runner.run_options()
-        requests.on_abandoned(partial(setattr, options, "terminate", True))
-        return runner.run(inputs, names, options, on_device=on_device)
-
-    requests.run(model, runner.empty)
 
 
 def _pool(threads: int) -> str:

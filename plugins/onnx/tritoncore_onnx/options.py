@@ -17,6 +17,7 @@ CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
 
+_GRAPH_SWITCHES = {CUDA: "enable_cuda_graph", TENSORRT: "trt_cuda_graph_enable"}
 _INTRA_OP, _INTER_OP = "intra_op_thread_count", "inter_op_thread_count"
 _GLOBAL_POOL = "enable-global-threadpool"
 _READ_BY_THE_SERVER = ("default-max-batch-size", "min-compute-capability", "restart-attempts")
@@ -35,6 +36,7 @@ _PARAMETERS = (
     "execution_mode",
     "enable_mem_arena",
     "enable_mem_pattern",
+    "max_batches_in_flight",
     *_CUDA_PARAMETERS,
 )
 _SESSION_ENTRY_PREFIXES = ("session.", "optimization.", "mlas.", "ep.")
@@ -101,13 +103,37 @@ class ModelOptions:
         }
         self._cpu_providers = _cpu_providers(model)
         self._gpu_providers = _gpu_providers(model)
+        self._model = model
 
-    def providers(self, device_id: int | None) -> list[Provider]:
+    def uses_cuda_graphs(self) -> bool:
+        """Ask once the config is complete."""
+        asked = [name for name, given in self._gpu_providers if _GRAPH_SWITCHES[name] in given]
+        config = self._model.config
+        varies = config.max_batch_size > 1 or any(-1 in t.dims or t.optional for t in config.input)
+        varies |= any(-1 in state.dims for state in config.sequence_batching.state)
+        if asked and varies and self._gpu_providers[0][0] == TENSORRT:
+            # That provider has one graph, which it would replay whatever the shapes are.
+            self._model.logger.warning(
+                "%s has no effect: with the tensorrt accelerator it needs fixed dims, and a "
+                "max_batch_size of 0 or 1. The tensorrt backend has graphs for several shapes",
+                _GRAPH_SWITCHES[asked[0]],
+            )
+            return False
+        return bool(asked)
+
+    def providers(self, device_id: int | None, *, cuda_graphs: bool = False) -> list[Provider]:
         """In order of preference. ONNX Runtime adds the CPU for nodes that none of them has."""
         if device_id is None:
             return self._cpu_providers
         device = {"device_id": str(device_id)}
-        return [(name, options | device) for name, options in self._gpu_providers]
+        providers = [(name, options | device) for name, options in self._gpu_providers]
+        for name, options in providers:
+            # A session takes its graphs from its first provider alone.
+            if cuda_graphs and name == providers[0][0]:
+                options[_GRAPH_SWITCHES[name]] = "True" if name == TENSORRT else "1"
+            else:
+                options.pop(_GRAPH_SWITCHES[name], None)
+        return providers
 
     def for_session(self, threads: int) -> Any:
         options = ort.SessionOptions()
@@ -180,11 +206,9 @@ def _gpu_providers(model: ModelContext) -> list[Provider]:
         given = dict(accelerator.parameters)
         if "device_id" in given:
             raise invalid("an accelerator cannot set device_id; list the gpus in instance_group")
-        for key in ("enable_cuda_graph", "trt_cuda_graph_enable"):
-            # A replayed graph would read and write the buffers of an earlier request.
-            if _switch(given, key, default=False):
-                model.logger.warning("%s has no effect; the tensorrt backend has CUDA graphs", key)
-                del given[key]
+        for key in _GRAPH_SWITCHES.values():
+            if not _switch(given, key, default=False):
+                given.pop(key, None)
         if accelerator.name == "cuda":
             cuda |= given
         elif accelerator.name == "tensorrt":

@@ -1,8 +1,4 @@
-"""Runs one session on the server's tensors.
-
-Most batches go through plain `run`. An I/O binding is used for what `run` cannot do: BF16 outputs,
-and tensors that are, or are to stay, in a GPU's memory.
-"""
+"""Runs one session on arrays in main memory."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
@@ -11,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tritoncore.backend import DTYPES, Array, Code, ServingError, Tensor, on_host
-from tritoncore.backend.cuda import CudaTensor, check_device, pinned_empty
+from tritoncore.backend import DTYPES, Array, Batch, Code, ServingError, Tensor, on_host
+from tritoncore.backend.cuda import CudaTensor, check_device
 from tritoncore_onnx.graph import DTYPE_BY_NUMBER, NUMBER_BY_DTYPE, Graph
 from tritoncore_onnx.library import InvalidArgument, ort
 from tritoncore_onnx.options import ModelOptions, invalid
 from tritoncore_onnx.sessions import Session
 
 _BF16, _BYTES = DTYPES["BF16"], DTYPES["BYTES"]
-_DEVICE_ALIGNMENT = 256
 
 
 class Runner:
@@ -33,86 +28,57 @@ class Runner:
         self.run_options = partial(options.for_run, device_id)
         """Makes the options for one run. Setting their `terminate` stops it."""
         self._device_id = device_id
-        self.empty = None if device_id is None else partial(pinned_empty, device_id=device_id)
-        """Makes the arrays that a batch is gathered in."""
         self._string_outputs = {value.name for value in graph.outputs if value.dtype == _BYTES}
         self._bf16_outputs = {value.name for value in graph.outputs if value.dtype == _BF16}
-        inputs = graph.inputs + graph.initializers
-        self._takes_strings = any(value.dtype == _BYTES for value in inputs)
+
+    def run_batch(self, requests: Batch) -> None:
+        names = requests.output_names()
+
+        def model(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+            options = self.run_options()
+            requests.on_abandoned(partial(setattr, options, "terminate", True))
+            return self.run(inputs, names, options)
+
+        requests.run(model)
 
     def run(
-        self,
-        inputs: Mapping[str, Tensor],
-        names: Sequence[str],
-        options: Any = None,
-        *,
-        on_device: bool = False,
+        self, inputs: Mapping[str, Tensor], names: Sequence[str], options: Any = None
     ) -> dict[str, Tensor]:
-        """With `on_device`, a GPU session leaves the outputs on its GPU where it can."""
         if not names:
             return {}  # To ONNX Runtime, none would mean all.
         options = options or self.run_options()
-        # A binding cannot take strings.
-        on_gpu = self._device_id is not None and not self._takes_strings
         try:
-            if not self._bf16_outputs.isdisjoint(names) or (
-                on_gpu and (on_device or any(isinstance(t, CudaTensor) for t in inputs.values()))
-            ):
-                return self._run_bound(inputs, names, options, on_device=on_gpu and on_device)
+            if not self._bf16_outputs.isdisjoint(names):
+                return self._run_bound(inputs, names, options)
             feeds = {name: _feed(name, on_host(tensor)) for name, tensor in inputs.items()}
             results = self._session.run(names, feeds, options)
-        except ServingError:
-            raise
         except Exception as error:  # ONNX Runtime's errors have no closer base.
-            if options.terminate:
-                raise ServingError("the run was stopped", Code.CANCELLED) from None
-            if self._device_id is not None:
-                check_device(self._device_id)
-            raise self._explain(error, inputs) from None
+            raise self.failure(error, inputs, options) from None
         outputs: dict[str, Any] = dict(zip(names, results, strict=True))
         for name in self._string_outputs.intersection(names):
             outputs[name] = _encode(outputs[name])
         return outputs
 
     def _run_bound(
-        self, inputs: Mapping[str, Tensor], names: Sequence[str], options: Any, *, on_device: bool
+        self, inputs: Mapping[str, Tensor], names: Sequence[str], options: Any
     ) -> dict[str, Tensor]:
+        """Plain `run` cannot give BF16."""
         binding = self._session.io_binding()
-        # The binding holds only addresses; this keeps their memory until the run has ended.
-        placed = {name: self._place(tensor) for name, tensor in inputs.items()}
-        for name, tensor in placed.items():
-            if isinstance(tensor, CudaTensor):
-                device, pointer = ("cuda", tensor.device_id), tensor.pointer
-            else:
-                device, pointer = ("cpu", 0), tensor.ctypes.data
-            binding.bind_input(name, *device, NUMBER_BY_DTYPE[tensor.dtype], tensor.shape, pointer)
-        staying = set(names) - self._string_outputs if on_device else set()
+        placed = {name: contiguous(tensor) for name, tensor in inputs.items()}
+        bind_inputs(binding, placed)
         for name in names:
-            binding.bind_output(name, *(("cuda", self._device_id) if name in staying else ("cpu",)))
+            binding.bind_output(name, "cpu")
         self._session.run_with_iobinding(binding, options)
-        return {
-            name: self._on_gpu(value, placed) if name in staying else _to_array(value)
-            for name, value in zip(names, binding.get_outputs(), strict=True)
-        }
+        return dict(zip(names, map(to_array, binding.get_outputs()), strict=True))
 
-    def _place(self, tensor: Tensor) -> Array | CudaTensor:
-        """The tensor, ready and contiguous, in memory that the session can read."""
-        if self._device_id is None or not isinstance(tensor, CudaTensor) or not tensor.nbytes:
-            return np.asarray(on_host(tensor), order="C")
-        if tensor.device_id != self._device_id or tensor.pointer % _DEVICE_ALIGNMENT:
-            return CudaTensor.copy_of(tensor, self._device_id)
-        tensor.wait()
-        return tensor
-
-    def _on_gpu(self, value: Any, inputs: object) -> Tensor:
-        assert self._device_id is not None
-        shape, dtype = value.shape(), DTYPE_BY_NUMBER[value.element_type()]
-        if 0 in shape:
-            return np.empty(shape, dtype)
-        # A run returns with its stream synchronised. The memory belongs to the session's arena,
-        # or to an input that the graph passed straight through.
-        owner = (value, self._session, inputs)
-        return CudaTensor(value.data_ptr(), shape, dtype, self._device_id, owner)
+    def failure(self, error: Exception, inputs: Mapping[str, Tensor], options: Any) -> ServingError:
+        if isinstance(error, ServingError):
+            return error
+        if options.terminate:
+            return ServingError("the run was stopped", Code.CANCELLED)
+        if self._device_id is not None:
+            check_device(self._device_id)
+        return self._explain(error, inputs)
 
     def _explain(self, error: Exception, inputs: Mapping[str, Tensor]) -> ServingError:
         """Tells a caller's mistake from the model's, as far as the graph allows."""
@@ -129,6 +95,20 @@ class Runner:
                         )
         code = Code.INVALID_ARGUMENT if isinstance(error, InvalidArgument) else Code.INTERNAL
         return ServingError(f"ONNX Runtime failed: {str(error).strip()}", code)
+
+
+def bind_inputs(binding: Any, inputs: Mapping[str, Array | CudaTensor]) -> None:
+    """It takes only their addresses, so they must be contiguous and outlive the run."""
+    for name, tensor in inputs.items():
+        if isinstance(tensor, CudaTensor):
+            device, pointer = ("cuda", tensor.device_id), tensor.pointer
+        else:
+            device, pointer = ("cpu", 0), tensor.ctypes.data
+        binding.bind_input(name, *device, NUMBER_BY_DTYPE[tensor.dtype], tensor.shape, pointer)
+
+
+def contiguous(tensor: Tensor) -> Array:
+    return np.asarray(on_host(tensor), order="C")
 
 
 def _feed(name: str, array: Array) -> Any:
@@ -149,7 +129,7 @@ def _encode(strings: Array) -> Array:
     return np.array([item.encode() for item in strings.flat], object).reshape(strings.shape)
 
 
-def _to_array(value: Any) -> Array:
+def to_array(value: Any) -> Array:
     """Copies: the value may be one of the inputs, whose memory the binding does not own."""
     dtype = DTYPE_BY_NUMBER[value.element_type()]
     if dtype.hasobject:

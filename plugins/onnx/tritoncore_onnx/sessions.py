@@ -12,10 +12,15 @@ Session: TypeAlias = Any
 
 
 def open_session(
-    path: Path, options: ModelOptions, threads: int, device_id: int | None = None
+    path: Path,
+    options: ModelOptions,
+    threads: int,
+    device_id: int | None = None,
+    *,
+    cuda_graphs: bool = False,
 ) -> Session:
     """Gives a session that has every provider asked for, or raises."""
-    providers = options.providers(device_id)
+    providers = options.providers(device_id, cuda_graphs=cuda_graphs)
     _require([name for name, _ in providers], ort.get_available_providers())
     if device_id is not None:
         preload_cuda()

@@ -8,6 +8,8 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -19,6 +21,9 @@ from ._datatypes import Array
 from ._errors import TritonModelException
 
 _PER_THREAD_STREAM = ctypes.c_void_p(2)
+_LAZY_PEER_ACCESS = 1
+_OUT_OF_MEMORY = 2
+_MOST_WAITING = 64
 # The errors after which only a new process gets a working context.
 _STICKY = (214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721)
 
@@ -71,8 +76,7 @@ def on_device(device_id: int) -> Iterator[None]:
 
 def synchronize(device_id: int) -> None:
     """Waits for every stream: a bare capsule does not say which one writes to it."""
-    with on_device(device_id):
-        call("cuCtxSynchronize")
+    pool(device_id).synchronize()
 
 
 def sticky_error() -> str:
@@ -99,45 +103,108 @@ class _IpcHandle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
+_mappings: dict[bytes, int] = {}
+_mapping = threading.Lock()
+
+
 @contextmanager
-def _mapped(handle: bytes) -> Iterator[int]:
-    """The address of another process's allocation. Needs a current context."""
-    address = ctypes.c_uint64()
-    lazy_peer_access = 1
-    structure = _IpcHandle.from_buffer_copy(handle)
-    call("cuIpcOpenMemHandle_v2", ctypes.byref(address), structure, lazy_peer_access)
+def _mapped(handle: bytes, stays_valid: bool) -> Iterator[int]:
+    """The address of the server's allocation. Needs a current context."""
+    with _mapping:
+        if (address := _mappings.get(handle)) is None:
+            opened, structure = ctypes.c_uint64(), _IpcHandle.from_buffer_copy(handle)
+            call("cuIpcOpenMemHandle_v2", ctypes.byref(opened), structure, _LAZY_PEER_ACCESS)
+            address = opened.value
+            if stays_valid:
+                _mappings[handle] = address
     try:
-        yield address.value
+        yield address
     finally:
-        call("cuIpcCloseMemHandle", address)
+        if handle not in _mappings:
+            call("cuIpcCloseMemHandle", ctypes.c_uint64(address))
 
 
 def _copy_on_device(target: int, source: int, nbytes: int) -> None:
-    call("cuCtxSynchronize")
-    call(
-        "cuMemcpyDtoD_v2", ctypes.c_uint64(target), ctypes.c_uint64(source), ctypes.c_size_t(nbytes)
-    )
-    call("cuCtxSynchronize")
+    addresses = map(ctypes.c_uint64, (target, source))
+    call("cuMemcpyDtoDAsync_v2", *addresses, ctypes.c_size_t(nbytes), _PER_THREAD_STREAM)
+    call("cuStreamSynchronize", _PER_THREAD_STREAM)
+
+
+class _Pool:
+    """Blocks are pairs of a size and an address."""
+
+    def __init__(self, device_id: int) -> None:
+        self.limit = 256 << 20
+        """Of what it keeps idle as it grows."""
+        self.returned: deque[tuple[int, int]] = deque()
+        """A framework may have queued work that reads these, so they are idle only after a wait."""
+        self._device_id = device_id
+        self._idle: list[tuple[int, int]] = []
+        self._lock = threading.RLock()
+
+    def synchronize(self) -> None:
+        with self._lock:
+            settled = [self.returned.popleft() for _ in range(len(self.returned))]
+        with on_device(self._device_id):
+            call("cuCtxSynchronize")
+        with self._lock:
+            self._idle += settled
+
+    def take(self, nbytes: int) -> tuple[int, int]:
+        size = max(512, 1 << (nbytes - 1).bit_length())
+        with self._lock:
+            # Most models soon wait anyway, so a few more blocks spare a wait for each tensor.
+            waiting = [each for each, _ in self.returned.copy()]
+            is_many = len(waiting) >= _MOST_WAITING or sum(waiting) > self.limit // 4
+            if is_many and not self._fitting(size):
+                self.synchronize()
+            if fitting := self._fitting(size):
+                self._idle.remove(block := min(fitting))
+                return block
+            self.trim(self.limit)
+            try:
+                return size, self._allocate(size)
+            except _DriverError as error:
+                if error.status != _OUT_OF_MEMORY:
+                    raise
+            self.synchronize()
+            self.trim(0)
+            return nbytes, self._allocate(nbytes)
+
+    def trim(self, most_idle: int) -> None:
+        with self._lock, on_device(self._device_id):
+            while sum(size for size, _ in self._idle) > most_idle:
+                call("cuMemFree_v2", ctypes.c_uint64(self._idle.pop(0)[1]))
+
+    def _allocate(self, size: int) -> int:
+        address = ctypes.c_uint64()
+        with on_device(self._device_id):
+            call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size))
+        return address.value
+
+    def _fitting(self, size: int) -> list[tuple[int, int]]:
+        return [block for block in self._idle if size <= block[0] <= 8 * size]
+
+
+pool = cache(_Pool)
 
 
 class Allocation:
     def __init__(self, nbytes: int, device_id: int) -> None:
-        self.address = 0
-        self.device_id = device_id
-        address = ctypes.c_uint64()
-        with on_device(device_id):
-            call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(max(nbytes, 1)))
-        self.address = address.value
+        self._pool = pool(device_id)
+        self.size = 0
+        self.size, self.address = self._pool.take(max(nbytes, 1))
 
     def __del__(self) -> None:
-        if self.address:
-            with on_device(self.device_id):
-                call("cuCtxSynchronize")  # A framework may have queued work that reads it.
-                call("cuMemFree_v2", ctypes.c_uint64(self.address))
+        if self.size:
+            self._pool.returned.append((self.size, self.address))
 
 
 class DeviceArray:
-    """Contiguous values in a GPU's memory, which stays valid while `owner` lives."""
+    """Contiguous values in a GPU's memory, which stays valid while `owner` lives.
+
+    A framework may have queued a write through a shared view, so every read waits for all streams.
+    """
 
     def __init__(
         self,
@@ -170,27 +237,29 @@ class DeviceArray:
                 ctypes.c_void_p(source.ctypes.data),
                 ctypes.c_size_t(array.nbytes),
             )
-            call("cuCtxSynchronize")  # A copy from pageable memory may return before it lands.
+        synchronize(device_id)  # A copy from pageable memory may return before it lands.
         return copy
 
     def copy(self) -> DeviceArray:
+        synchronize(self.device_id)
         copy = DeviceArray.empty(self.shape, self.dtype, self.device_id)
         with on_device(self.device_id):
             _copy_on_device(copy.address, self.address, self.nbytes)
         return copy
 
-    def read_ipc(self, handle: bytes, offset: int) -> None:
-        with on_device(self.device_id), _mapped(handle) as base:
+    def read_ipc(self, handle: bytes, offset: int, stays_valid: bool) -> None:
+        with on_device(self.device_id), _mapped(handle, stays_valid) as base:
             _copy_on_device(self.address, base + offset, self.nbytes)
 
-    def write_ipc(self, handle: bytes, offset: int) -> None:
-        with on_device(self.device_id), _mapped(handle) as base:
+    def write_ipc(self, handle: bytes, offset: int, stays_valid: bool) -> None:
+        synchronize(self.device_id)
+        with on_device(self.device_id), _mapped(handle, stays_valid) as base:
             _copy_on_device(base + offset, self.address, self.nbytes)
 
     def to_host(self) -> Array:
         array = np.empty(self.shape, self.dtype)
+        synchronize(self.device_id)
         with on_device(self.device_id):
-            call("cuCtxSynchronize")  # A framework may have written through a shared view.
             call(
                 "cuMemcpyDtoH_v2",
                 ctypes.c_void_p(array.ctypes.data),

@@ -17,6 +17,7 @@ class PythonInstance(ChildInstance):
         super().__init__(context, model.backend_options.restart_attempts)
         self._model = model
         self._logger = context.model.logger
+        self.reads_device_tensors = model.options.device_inputs
         self._launch = model.launch(context.model_file, context.threads)
         self._isolated = model.options.isolate_gpu and context.kind != "MODEL"
         if self._isolated:

@@ -28,7 +28,7 @@ from tritoncore.ipc.portable.wire import (
     Message,
 )
 
-from .devices import Lent, hand_over, report_if_ruined
+from .devices import Lent, Staying, hand_over, report_if_ruined
 
 _new = object.__new__
 
@@ -66,7 +66,7 @@ def fetch_lent(tensors: list[Tensor], arena: Inbound, stay_on_gpu: bool) -> None
                 tensor._data = array
 
 
-def pack_tensors(tensors: Iterable[Tensor], arena: Outbound, stay_on_gpu: bool) -> list[Message]:
+def pack_tensors(tensors: Iterable[Tensor], arena: Outbound, stay_on_gpu: Staying) -> list[Message]:
     """Copies the values, so the model may then overwrite them."""
     packed: list[Message] = []
     data: Any
@@ -74,7 +74,8 @@ def pack_tensors(tensors: Iterable[Tensor], arena: Outbound, stay_on_gpu: bool) 
         for tensor in tensors:
             array = tensor._data
             if not isinstance(array, np.ndarray):
-                if stay_on_gpu and (data := hand_over(array)):
+                stays = stay_on_gpu is True or tensor._name in (stay_on_gpu or ())
+                if stays and (data := hand_over(array)):
                     packed.append((tensor._name, tensor._type, array.shape, data))
                     continue
                 array = array.to_host()

@@ -6,21 +6,27 @@ messages must not call them.
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Union
 
 import numpy as np
 
 from triton_python_backend_utils import Logger, TritonModelException, _host
-from triton_python_backend_utils._cuda import DeviceArray, sticky_error
+from triton_python_backend_utils._cuda import DeviceArray, pool, sticky_error
+
+Staying = Union[bool, tuple[str, ...]]
+"""Which tensors may stay on their GPU: all, none, or those named."""
 
 _only_gpu: int | None = None
 _warned = False
 
 
-def see_only(ordinal: int | None) -> None:
-    """Says that this process's GPU 0 is the server's `ordinal`, and that it has no other."""
+def configure(only_gpu: int | None, idle_bytes: list[list[int]]) -> None:
+    """With `only_gpu`, this process's GPU 0 is that one of the server's, and it has no other."""
     global _only_gpu
-    _only_gpu = ordinal
+    _only_gpu = only_gpu
+    for gpu, limit in idle_bytes:
+        if only_gpu in (None, gpu):
+            pool(gpu if only_gpu is None else 0).limit = limit
 
 
 class Lent:
@@ -59,8 +65,8 @@ def hand_over(array: DeviceArray) -> tuple[int] | None:
     gpu = array.device_id if _only_gpu is None else _only_gpu
     token = None
     try:
-        token, handle, offset = _host.current.ask("allocate_tensor", array.nbytes, gpu)
-        array.write_ipc(handle, offset)
+        token, exported = _host.current.ask("allocate_tensor", array.nbytes, gpu)
+        array.write_ipc(*exported)
     except TritonModelException as error:
         if token is not None:
             _host.current.tell("drop_tensor", token)

@@ -18,7 +18,7 @@ from tritoncore.ipc.portable.channel import Channel
 from tritoncore.ipc.portable.wire import Message
 
 from .codec import describe, failure, fetch_lent, format_traceback, unpack_tensors
-from .devices import Lent
+from .devices import Lent, Staying
 from .outputs import OutputPacker
 from .senders import Sender, Senders
 
@@ -35,7 +35,7 @@ class ServedRequest(InferenceRequest):
     _key: int
     _cancelled = False
     _returned = False
-    _device_outputs = False
+    _device_outputs: Staying = False
     _sender: Sender | None = None
 
     def get_response_sender(self) -> Sender:
@@ -105,8 +105,10 @@ class Executor:
             request._flags,
             request._timeout,
             request._trace_parent,
-            request._device_outputs,
+            takes_all,
+            states,
         ) = fields
+        request._device_outputs = takes_all or states
         if window:
             sender = self._rescheduled.pop(request._key, None)
             request._sender = sender or self.senders.sender(request, window)

@@ -41,7 +41,7 @@ class Worker:
         self._host = ServerHost(channel, settings["model_dir"], settings["window_bytes"])
         _host.current = self._host
         serve_descendants(self._host, channel)
-        devices.see_only(settings.get("only_gpu"))
+        devices.configure(settings.get("only_gpu"), settings["idle_bytes"])
         self._class: Any = None
         self._model: Any = None
         self._executor: Executor

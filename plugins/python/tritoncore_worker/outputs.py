@@ -11,6 +11,7 @@ from tritoncore.ipc.portable.arena import Outbound
 from tritoncore.ipc.portable.wire import Message
 
 from .codec import failure, pack_tensors
+from .devices import Staying
 
 _MOST_WARNINGS = 4096
 
@@ -54,7 +55,7 @@ class OutputPacker:
         self._warned: set[str] = set()
 
     def pack(
-        self, response: InferenceResponse, wanted: Sequence[str], stay_on_gpu: bool
+        self, response: InferenceResponse, wanted: Sequence[str], stay_on_gpu: Staying
     ) -> Message:
         if response._error is not None:
             return failure(response._error.message(), response._error.code())

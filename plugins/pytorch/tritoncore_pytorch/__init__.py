@@ -4,7 +4,7 @@ The server imports this module too. Only the hooks that run in a host import tor
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 
 from tritoncore.backend import (
@@ -15,7 +15,7 @@ from tritoncore.backend import (
     ModelContext,
     hookimpl,
 )
-from tritoncore.backend.cuda import TORCH_TRIAL
+from tritoncore.backend.cuda import TORCH_TRIAL, Pipeline, release_idle_memory
 from tritoncore_pytorch.files import CODE_FILE, locate
 from tritoncore_pytorch.options import Options, Parameters, invalid, usual_process
 
@@ -58,7 +58,18 @@ def tritoncore_model(model: ModelContext) -> Iterator[object]:
 
 
 @hookimpl
-def tritoncore_instance(instance: InstanceContext) -> AbstractContextManager[Instance]:
+@contextmanager
+def tritoncore_instance(instance: InstanceContext) -> Iterator[Instance]:
     from tritoncore_pytorch.instance import TorchInstance
 
-    return closing(TorchInstance(instance))
+    with ExitStack() as stack:
+        pipeline = None
+        if instance.kind == "GPU":
+            stack.callback(release_idle_memory)
+            # What torch.compile captures is lost if another thread allocates meanwhile.
+            overlaps = not instance.model.config.runtime.endswith(".py")
+            pipeline = stack.enter_context(closing(Pipeline(instance, overlaps=overlaps)))
+        opened = stack.enter_context(closing(TorchInstance(instance, pipeline)))
+        if pipeline:
+            stack.callback(pipeline.close)  # Its threads end before the program does.
+        yield pipeline.serve(opened.execute) if pipeline else opened

@@ -19,6 +19,7 @@ from tritoncore.backend import (
     Tensor,
     on_host,
 )
+from tritoncore.backend.cuda import Pipeline
 from tritoncore_pytorch.files import Format, locate
 from tritoncore_pytorch.heap import keep_activations_mapped
 from tritoncore_pytorch.model import TorchModel
@@ -34,7 +35,8 @@ _BAD_INPUT = re.compile(
 
 
 class TorchInstance:
-    def __init__(self, instance: InstanceContext) -> None:
+    def __init__(self, instance: InstanceContext, pipeline: Pipeline | None) -> None:
+        self._pipeline = pipeline
         model: TorchModel = instance.model.state
         config, self._parameters = instance.model.config, model.parameters
         device = {"CPU": torch.device("cpu"), "MODEL": None}.get(instance.kind)
@@ -64,7 +66,9 @@ class TorchInstance:
             for state in config.sequence_batching.state
         }
         if model.options.warm_up:
-            warm_up(instance.model, self._program, partial(self._run, list(self._outputs), False))
+            run = partial(self._run, list(self._outputs))
+            warm = partial(warm_up, instance.model, self._program, run)
+            pipeline.compute(warm) if pipeline else warm()
         log = instance.model.logger
         place = device or "the devices that it was saved on"
         log.info(
@@ -74,8 +78,11 @@ class TorchInstance:
             log.warning('write platform: "torch_aoti", or its runs hold up the models in its host')
 
     def execute(self, requests: Batch) -> None:
-        on_device = all(request.device_outputs for request in requests)
-        requests.run(partial(self._run, requests.output_names(), on_device))
+        model = partial(self._run, requests.output_names())
+        if self._pipeline:
+            self._pipeline.run(requests, model)
+        else:
+            requests.run(model)
         if self._parameters.cleans_cache:
             torch.cuda.empty_cache()
 
@@ -87,9 +94,7 @@ class TorchInstance:
             gc.collect()  # Only a cycle is left to hold them. This is slow once torch is imported.
         torch.cuda.empty_cache()
 
-    def _run(
-        self, wanted: Sequence[str], on_device: bool, inputs: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def _run(self, wanted: Sequence[str], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         transfers, parameters = self._transfers, self._parameters
         with (
             torch.inference_mode(parameters.inference_mode),
@@ -113,7 +118,7 @@ class TorchInstance:
             tensors = {n: results[n] for n in wanted if isinstance(results[n], torch.Tensor)}
             for name, tensor in tensors.items():
                 check_type(name, tensor, self._outputs[name][0])
-            outputs = transfers.download(tensors, on_device)
+            outputs = transfers.download(tensors)
         for name in wanted:
             if name not in outputs or not outputs[name].shape:
                 outputs[name] = self._shaped(name, outputs.get(name, results[name]))

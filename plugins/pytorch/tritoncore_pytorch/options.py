@@ -34,7 +34,7 @@ _OF_PROCESS = {
     "INTER_OP_THREAD_COUNT": ("inter_op_threads", _COUNT),
     "NUM_INTEROP_THREADS": ("inter_op_threads", _COUNT),
 }
-_OF_SERVER = ("tritoncore.", "TRITON_BATCH_STRATEGY_PATH")
+_OF_SERVER = ("tritoncore.", "TRITON_BATCH_STRATEGY_PATH", "max_batches_in_flight")
 
 
 def invalid(message: str) -> ServingError:

@@ -35,8 +35,8 @@ def _as_array(tensor: torch.Tensor) -> Array:
     return array.view(_BF16) if is_bf16 else array
 
 
-def _staged(array: Array, *, pinned: bool) -> torch.Tensor:
-    tensor = torch.empty(array.shape, dtype=_TORCH_DTYPES[array.dtype], pin_memory=pinned)
+def _staged(array: Array) -> torch.Tensor:
+    tensor = torch.empty(array.shape, dtype=_TORCH_DTYPES[array.dtype])
     _as_array(tensor)[...] = array
     return tensor
 
@@ -62,9 +62,9 @@ class HostTransfers:
         yield
 
     def upload(self, tensor: Tensor) -> torch.Tensor:
-        return _staged(on_host(tensor), pinned=False).to(self._device)
+        return _staged(on_host(tensor)).to(self._device)
 
-    def download(self, outputs: Mapping[str, torch.Tensor], on_device: bool) -> dict[str, Tensor]:
+    def download(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, Tensor]:
         if torch.cuda.is_initialized():
             # The model may have used any stream of the cards that its outputs are on.
             for device in {tensor.device for tensor in outputs.values() if tensor.is_cuda}:
@@ -73,16 +73,12 @@ class HostTransfers:
 
 
 class GpuTransfers:
-    """Each instance has a stream, so one's copies overlap another's kernels.
-
-    Staging buffers come from torch's pool of pinned memory, and return to it when they are dropped.
-    """
+    """Within the GPU, on the instance's stream. Its `Pipeline` copies to and from the host."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream: Any = torch.cuda.Stream(device)
         self._done: Any = torch.cuda.Event(blocking=True)
-        self._borrowed: list[torch.Tensor] = []
         torch.cuda.synchronize(device)  # The weights were copied on another stream.
 
     @contextmanager
@@ -94,29 +90,25 @@ class GpuTransfers:
             check_device(self._device.index)
             self._stream.synchronize()
             raise
-        finally:
-            self._borrowed.clear()
 
     def upload(self, tensor: Tensor) -> torch.Tensor:
-        if isinstance(tensor, CudaTensor) and tensor.nbytes:
-            # DLPack makes the current stream of the tensor's own GPU wait for its values.
-            self._borrowed.append(from_dlpack(tensor))
-            return self._borrowed[-1].to(self._device, non_blocking=True, copy=True)
-        return _staged(on_host(tensor), pinned=True).to(self._device, non_blocking=True)
+        if not isinstance(tensor, CudaTensor):
+            return _staged(on_host(tensor)).to(self._device)
+        # Lent as memory of no pool, which need not wait for torch: `download` does that.
+        lent = CudaTensor(tensor.pointer, tensor.shape, tensor.dtype, tensor.device_id, tensor)
+        return from_dlpack(lent).to(self._device, non_blocking=True, copy=True)
 
-    def download(self, outputs: Mapping[str, torch.Tensor], on_device: bool) -> dict[str, Tensor]:
-        copies = {}
-        for name, output in outputs.items():
-            tensor = _plain(output)
-            if on_device and tensor.is_cuda and tensor.numel():
-                copies[name] = tensor.clone(memory_format=torch.contiguous_format)
-            else:
-                staging = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-                copies[name] = staging.copy_(tensor, non_blocking=True)
+    def download(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, Tensor]:
+        copies = {
+            name: _plain(each).clone(memory_format=torch.contiguous_format)
+            for name, each in outputs.items()
+        }
         self._done.record(self._stream)
         self._done.synchronize()
         return {
-            name: CudaTensor.from_dlpack(copy) if copy.is_cuda else _as_array(copy)
+            name: CudaTensor.from_dlpack(copy)
+            if copy.is_cuda and copy.numel()
+            else _as_array(copy.cpu())
             for name, copy in copies.items()
         }
 

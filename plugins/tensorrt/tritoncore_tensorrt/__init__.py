@@ -3,9 +3,16 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from tritoncore.backend import Backend, BackendContext, InstanceContext, ModelContext, hookimpl
+from tritoncore.backend import (
+    Backend,
+    BackendContext,
+    Instance,
+    InstanceContext,
+    ModelContext,
+    hookimpl,
+)
 from tritoncore.backend.cuda import on_device, release_idle_memory
-from tritoncore_tensorrt.instance import Instance, Overlapping
+from tritoncore_tensorrt.instance import PlanInstance
 from tritoncore_tensorrt.library import Library
 from tritoncore_tensorrt.model import PLAN_FILENAME, Model
 
@@ -34,13 +41,13 @@ def tritoncore_model(model: ModelContext) -> Iterator[Model]:
 
 @hookimpl
 @contextmanager
-def tritoncore_instance(instance: InstanceContext) -> Iterator[Instance | Overlapping]:
+def tritoncore_instance(instance: InstanceContext) -> Iterator[Instance]:
     assert instance.device_id is not None
     with ExitStack() as stack:
         stack.callback(release_idle_memory)
         # TensorRT works on whichever GPU is current, from loading to teardown.
         stack.enter_context(on_device(instance.device_id))
         engine = stack.enter_context(instance.model.state.engine_for(instance))
-        opened = stack.enter_context(closing(Instance(instance, engine)))
+        opened = stack.enter_context(closing(PlanInstance(instance, engine)))
         opened.open()
-        yield opened if opened.lanes == 1 else stack.enter_context(closing(Overlapping(opened)))
+        yield opened.pipeline.serve(opened.execute)

@@ -4,56 +4,43 @@ A batch is uploaded, computed and downloaded on its own stream. Only the computi
 lock orders it on the host and an event on the GPU, so the contexts never run two batches at once.
 """
 
-import asyncio
 import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from queue import SimpleQueue
 from typing import Literal
 
 import numpy as np
 
-from tritoncore.backend import Array, Batch, InstanceContext, Tensor, on_host
-from tritoncore.backend.cuda import CudaTensor, Event, Stream, is_pinned, on_device, pinned_empty
+from tritoncore.backend import Batch, InstanceContext, Tensor, on_host
+from tritoncore.backend.cuda import CudaTensor, Event, Pipeline, Stream, pinned_empty
 from tritoncore_tensorrt.context import Buffer, Context, allocate
 from tritoncore_tensorrt.engine import Binding, Engine
 from tritoncore_tensorrt.graphs import Captured, Graphs
 from tritoncore_tensorrt.model import fixed_rows, unbatched_inputs
-from tritoncore_tensorrt.options import Shape, allocation_strategy, batches_in_flight, invalid
+from tritoncore_tensorrt.options import Shape, allocation_strategy, invalid
 from tritoncore_tensorrt.profiles import Extents, choose, select
 
-_ALIGNMENT = 256
 _PRIORITIES: tuple[Literal["default", "highest", "lowest"], ...] = ("default", "highest", "lowest")
 
 
-class Instance:
+class PlanInstance:
     def __init__(self, instance: InstanceContext, engine: Engine) -> None:
         self._model = instance.model
         self._engine = engine
         self._device_id = engine.device_id
-        self.lanes = batches_in_flight(instance.model)
         self._profiles = select(engine.profiles, list(instance.group.profile))
         self._contexts: dict[int, Context] = {}
         self._last_choice: tuple[Extents, int] | None = None
         self._fixed_rows = fixed_rows(engine) if instance.model.config.max_batch_size else 0
         policy = instance.model.config.optimization
-        self._pin_inputs = policy.input_pinned_memory.enable
-        self._pin_outputs = policy.output_pinned_memory.enable
-        self._empty = (
-            partial(pinned_empty, device_id=engine.device_id) if self._pin_inputs else None
-        )
         priority, spins = _PRIORITIES[policy.priority], policy.cuda.busy_wait_events
-        self._streams = [
-            Stream(engine.device_id, priority=priority, busy_wait=spins) for _ in range(self.lanes)
-        ]
-        self._free: SimpleQueue[Stream] = SimpleQueue()
-        for stream in self._streams:
-            self._free.put(stream)
+        new_stream = partial(Stream, priority=priority, busy_wait=spins)
+        self.pipeline = Pipeline(instance, new_stream=new_stream)
         self._turn = threading.Lock()
         self._computed = Event(engine.device_id)
-        self._graphs = Graphs(engine, self._streams[0], instance.model.logger)
+        with self.pipeline.lane() as stream:
+            self._graphs = Graphs(engine, stream, instance.model.logger)
 
     def open(self) -> None:
         config = self._model.config
@@ -65,51 +52,44 @@ class Instance:
                 f"{[profile.index for profile in self._profiles]} take batches of at most {limits}"
             )
         strategy = allocation_strategy(self._model)
-        for profile in self._profiles:
-            self._contexts[profile.index] = Context(
-                self._engine, profile, self._streams[0], strategy
-            )
+        with self.pipeline.lane() as stream:
+            for profile in self._profiles:
+                self._contexts[profile.index] = Context(self._engine, profile, stream, strategy)
         if config.optimization.cuda.graphs:
             self._graphs.capture(config, self._profiles)
 
     def close(self) -> None:
-        with ExitStack() as stack:
-            stack.callback(self._computed.close)
-            for stream in self._streams:
-                stack.enter_context(stream)
-            self._graphs.close()
-            for context in self._contexts.values():
-                context.close()
+        self.pipeline.close()
+        self._graphs.close()
+        for context in self._contexts.values():
+            context.close()
+        self._computed.close()
 
     def execute(self, requests: Batch) -> None:
-        stay = all(request.device_outputs for request in requests)
         infer = self._infer_padded if self._fixed_rows > 1 else self._infer
-        with on_device(self._device_id):
-            requests.run(partial(infer, requests.output_names(), stay), self._empty)
+        wanted, staying = requests.output_names(), requests.device_outputs()
+        requests.run(partial(infer, wanted, staying), self.pipeline.empty)
 
     def _infer_padded(
-        self, wanted: list[str], stay: bool, inputs: dict[str, Tensor]
+        self, wanted: list[str], staying: set[str], inputs: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         """For a plan that takes only full batches. The rest is zeros, which are valid indices."""
         rows = next(iter(inputs.values())).shape[0]
         if rows < self._fixed_rows:
-            inputs = {
-                name: np.pad(
-                    on_host(each), [(0, self._fixed_rows - rows)] + [(0, 0)] * len(each.shape[1:])
-                )
-                for name, each in inputs.items()
-            }
+            inputs = {name: _pad(each, self._fixed_rows) for name, each in inputs.items()}
         return {
             name: each.rows(0, rows) if isinstance(each, CudaTensor) else on_host(each)[:rows]
-            for name, each in self._infer(wanted, stay, inputs).items()
+            for name, each in self._infer(wanted, staying, inputs).items()
         }
 
-    def _infer(self, wanted: list[str], stay: bool, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _infer(
+        self, wanted: list[str], staying: set[str], inputs: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         extents = {each.name: _extent(each, inputs) for each in self._engine.inputs}
         # Every buffer that queued work uses is held here until the stream is idle.
         buffers: dict[str, Buffer] = {}
-        stream = self._free.get()
-        try:
+        download = self.pipeline.download
+        with self.pipeline.lane() as stream:
             for binding in self._engine.inputs:
                 buffers[binding.name] = self._stage(stream, binding, inputs[binding.name])
             with self._computing(stream):
@@ -118,15 +98,10 @@ class Instance:
                 else:
                     self._enqueue(stream, extents, buffers)
             return {
-                name: self._deliver(stream, buffers[name], stay)
+                name: buffers[name] if name in staying else download(stream, buffers[name])
                 for name in wanted
                 if name in buffers
             }
-        finally:
-            try:
-                stream.synchronize()
-            finally:
-                self._free.put(stream)
 
     @contextmanager
     def _computing(self, stream: Stream) -> Iterator[None]:
@@ -172,55 +147,18 @@ class Instance:
 
     def _stage(self, stream: Stream, binding: Binding, tensor: Tensor) -> Buffer:
         """The input, somewhere that TensorRT can read it."""
-        if (
-            isinstance(tensor, CudaTensor)
-            and not binding.on_host
-            and tensor.device_id == self._device_id
-            and tensor.pointer
-            and tensor.pointer % _ALIGNMENT == 0
-        ):
-            stream.wait_for(tensor)
-            return tensor
-        buffer = allocate(binding, tensor.shape, self._device_id)
-        if isinstance(buffer, np.ndarray):
-            buffer[...] = on_host(tensor)
-        elif isinstance(tensor, CudaTensor):
-            stream.copy(buffer, tensor)
-        else:
-            stream.copy(buffer, self._pinned(on_host(tensor)))
+        if not binding.on_host:
+            return self.pipeline.upload(stream, tensor)
+        buffer = pinned_empty(tensor.shape, binding.dtype, self._device_id)
+        buffer[...] = on_host(tensor)
         return buffer
 
-    def _pinned(self, array: Array) -> Array:
-        """A batch of several requests has been gathered there already."""
-        if self._empty is None or is_pinned(array):
-            return array
-        pinned = self._empty(array.shape, array.dtype)
-        pinned[...] = array
-        return pinned
 
-    def _deliver(self, stream: Stream, buffer: Buffer, stay: bool) -> Tensor:
-        """An output that the server may keep."""
-        if isinstance(buffer, np.ndarray) or stay:
-            return buffer
-        if self._pin_outputs:
-            target = pinned_empty(buffer.shape, buffer.dtype, self._device_id)
-        else:
-            target = np.empty(buffer.shape, buffer.dtype)
-        stream.copy(target, buffer)
-        return target
-
-
-class Overlapping:
-    """Gives an instance several batches at once, each on a thread."""
-
-    def __init__(self, instance: Instance) -> None:
-        self.max_concurrency = instance.lanes
-        self._execute = instance.execute
-        self._threads = ThreadPoolExecutor(instance.lanes, "tensorrt")
-        self.close = self._threads.shutdown
-
-    async def execute(self, requests: Batch) -> None:
-        await asyncio.wrap_future(self._threads.submit(self._execute, requests))
+def _pad(tensor: Tensor, rows: int) -> Tensor:
+    zeros = np.zeros((rows - tensor.shape[0], *tensor.shape[1:]), tensor.dtype)
+    if isinstance(tensor, CudaTensor):
+        return CudaTensor.concatenate([tensor, zeros])
+    return np.concatenate([on_host(tensor), zeros])
 
 
 def _extent(binding: Binding, inputs: Mapping[str, Tensor]) -> Shape:

@@ -43,13 +43,6 @@ def allocation_strategy(model: ModelContext) -> str:
     return _choice(model.parameters, name, "STATIC", "ON_PROFILE_CHANGE")
 
 
-def batches_in_flight(model: ModelContext) -> int:
-    """By default one is uploaded, one computed and one downloaded."""
-    count = int(_choice(model.parameters, "max_batches_in_flight", "3", "1", "2", "4"))
-    # A sequence's step needs the one before it, and the server times only a plain `execute`.
-    return 1 if model.config.HasField("sequence_batching") or model.execute_timeout_secs else count
-
-
 def switch(settings: Mapping[str, str], name: str) -> bool:
     return _choice(settings, name, "FALSE", "0", "OFF", "TRUE", "1", "ON") in ("TRUE", "1", "ON")
 

@@ -25,7 +25,7 @@
 enum {
   OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100,
   INVALID_DEVICE = 101, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500,
-  CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901
+  ILLEGAL_ADDRESS = 700, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901
 };
 enum Kind { MEMORY, MAPPING, PINNED, STREAM, DEFAULT_STREAM, EVENT, GRAPH };
 static const char *kind_names[] = {"memory", "mapping", "pinned", "stream", "", "event", "graph"};
@@ -62,15 +62,17 @@ static __thread long wake_us;
 static __thread Thing *thread_streams[CARDS];
 
 static void note(const char *format, ...) {
+  static FILE *log;
   const char *path = getenv("STANDIN_LOG");
-  FILE *log = path ? fopen(path, "a") : NULL;
-  if (!log) return;
+  if (!log && !(path && (log = fopen(path, "ae")))) return;
+  flockfile(log);
   va_list arguments;
   va_start(arguments, format);
   vfprintf(log, format, arguments);
   va_end(arguments);
   fputc('\n', log);
-  fclose(log);
+  fflush(log);
+  funlockfile(log);
 }
 
 static int current(void) { return depth && context_stack[depth - 1] ? context_stack[depth - 1] - contexts : -1; }
@@ -253,6 +255,9 @@ int cuCtxPopCurrent_v2(int **context) {
 
 int cuCtxSetCurrent(int *context) { return depth += !depth, context_stack[depth - 1] = context, OK; }
 int cuCtxGetCurrent(int **context) { return *context = depth ? context_stack[depth - 1] : NULL, OK; }
+int cuCtxGetDevice(int *device) { return (*device = current()) < 0 ? INVALID_CONTEXT : OK; }
+int cuDeviceCanAccessPeer(int *can, int device, int peer) { VALID(device); VALID(peer); return *can = device != peer, OK; }
+int cuCtxEnablePeerAccess(int *peer, unsigned flags) { IN_CONTEXT; return note("peer access %d %d", current(), (int)(peer - contexts)), OK; }
 int cuCtxSynchronize(void) { IN_CONTEXT; return run_device(1), OK; }
 int cuCtxGetStreamPriorityRange(int *least, int *greatest) { IN_CONTEXT; return *least = 0, *greatest = -5, OK; }
 int cuGetErrorName(int code, const char **name) { return *name = "CUDA_ERROR_OF_THE_STAND_IN", OK; }
@@ -294,7 +299,7 @@ int cuMemAlloc_v2(char **address, size_t size) {
   return *address = map(MEMORY, fd, size), OK;
 }
 
-int cuMemFree_v2(char *address) { return unmap(address, MEMORY); }
+int cuMemFree_v2(char *address) { return note("free"), unmap(address, MEMORY); }
 int cuIpcCloseMemHandle(char *address) { return note("unmapping"), unmap(address, MAPPING); }
 
 int cuMemGetAddressRange_v2(char **base, size_t *size, char *address) {
@@ -339,7 +344,7 @@ int cuIpcOpenMemHandle_v2(char **address, IpcHandle handle, unsigned flags) {
   char path[64];
   snprintf(path, sizeof path, "/proc/%ld/fd/%ld", handle.pid, handle.fd);
   int fd = open(path, O_RDWR | O_CLOEXEC);
-  return fd < 0 ? INVALID_HANDLE : (*address = map(MAPPING, fd, handle.size), OK);
+  return fd < 0 ? INVALID_HANDLE : (note("mapping"), *address = map(MAPPING, fd, handle.size), OK);
 }
 
 /* Copies and kernels */
@@ -430,6 +435,8 @@ int cuStreamBeginCapture_v2(void *handle, int mode) {
   return stream->capturing = 1, stream->spoilt = 0, stream->captured = NULL, OK;
 }
 
+int cuStreamIsCapturing(void *handle, int *status) { ON_STREAM(handle); return *status = stream->capturing, OK; }
+
 int cuStreamEndCapture(void *handle, Thing **graph) {
   ON_STREAM(handle);
   stream->capturing = 0;
@@ -471,19 +478,31 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
   return OK;
 }
 
-/* For the tests and the TensorRT double */
+/* The two kernels of the TensorRT double's kernels.ptx */
 
-int standin_double(char *to, char *from, size_t size, void *stream) { return transfer(DOUBLE, to, HERE, from, HERE, size, stream); }
-int standin_touch(char *address, void *handle) {
+static char twice, touch;
+
+int cuModuleLoadData(void **module, const char *text) { IN_CONTEXT; return *module = contexts + current(), OK; }
+int cuModuleGetFunction(char **kernel, void *module, const char *name) { return *kernel = strcmp(name, "twice") ? &touch : &twice, OK; }
+
+static int launch_touch(char *address, void *handle) {
   ON_STREAM(handle);
+  if (!address) return sticky = ILLEGAL_ADDRESS, OK;
   if (locate(&address, 8, HERE)) REFUSE(INVALID_VALUE, "outside any allocation");
   return enqueue(stream, (Op){COPY, address, address, 8});
 }
 
+int cuLaunchKernel(char *kernel, unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y, unsigned block_z,
+                   unsigned shared, void *stream, char ***arguments, void **extra) {
+  if (!x || !block_x) return INVALID_VALUE;
+  if (kernel == &touch) return launch_touch(*arguments[0], stream);
+  return transfer(DOUBLE, *arguments[0], HERE, *arguments[1], HERE, (size_t)*arguments[2] * sizeof(float), stream);
+}
+
+/* For the tests */
+
 int standin_current_device(void) { return current(); }
-int standin_is_capturing(void *handle) { LOCKED; Thing *stream = find(handle, STREAM); return stream && stream->capturing; }
 void standin_set_sticky_error(int code) { sticky = code; }
-void standin_note(const char *line) { note("%s", line); }
 
 int standin_live_count(void) {
   LOCKED;

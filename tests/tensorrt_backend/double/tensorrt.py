@@ -1,13 +1,15 @@
-"""A double of TensorRT, on the stand-in driver. Its plans are the JSON that plans.py writes.
+"""A double of TensorRT, on any CUDA driver. Its plans are the JSON that plans.py writes.
 
 Enums, Dims and the two base classes are the real ones. The rest has the real signatures, and
 keeps the rules that TensorRT's manual states; no test here shows that TensorRT behaves so.
 """
 
 import ctypes
+import functools
 import itertools
 import json
 import math
+import os
 import time
 from pathlib import Path
 
@@ -31,6 +33,7 @@ from tensorrt_bindings import (  # noqa: F401
 )
 
 _cuda = ctypes.CDLL("libcuda.so.1")
+_LOG = os.open(os.environ.get("STANDIN_LOG", os.devnull), os.O_WRONLY | os.O_APPEND)
 _building = set()
 _SCRATCH_BYTES = 1000
 _POISON = 666
@@ -40,8 +43,32 @@ def _driver(function, *arguments):
     return getattr(_cuda, function)(*map(ctypes.c_size_t, arguments))
 
 
+def _answer(function, *arguments):
+    """The number that it gives through its last argument, or -1 if it fails."""
+    result = ctypes.c_int()
+    return -1 if _driver(function, *arguments, ctypes.addressof(result)) else result.value
+
+
+@functools.cache
+def _kernel(device, name):
+    module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+    source = Path(__file__).with_name("kernels.ptx").read_bytes()
+    assert not _cuda.cuModuleLoadData(ctypes.byref(module), source)
+    assert not _cuda.cuModuleGetFunction(ctypes.byref(kernel), module, name.encode())
+    return kernel.value
+
+
+def _launch(kernel, threads, stream, *arguments):
+    values = (ctypes.c_uint64 * len(arguments))(*arguments)
+    places = (ctypes.c_void_p * len(arguments))(
+        *(ctypes.addressof(values) + 8 * index for index in range(len(arguments)))
+    )
+    grid = (threads // 256 + 1, 1, 1, 256, 1, 1)
+    return _driver("cuLaunchKernel", kernel, *grid, 0, stream, ctypes.addressof(places), 0)
+
+
 def _note(line):
-    _cuda.standin_note(line.encode())
+    os.write(_LOG, f"{line}\n".encode())
 
 
 def _require(condition, rule):
@@ -58,11 +85,11 @@ def _error(logger, message, result=None):
 
 class _OnDevice:
     def _claim(self):
-        self._device = _cuda.standin_current_device()
+        self._device = _answer("cuCtxGetDevice")
         _require(self._device >= 0, "no GPU is current")
 
     def _check(self):
-        _require(_cuda.standin_current_device() == self._device, "another GPU is current")
+        _require(_answer("cuCtxGetDevice") == self._device, "another GPU is current")
 
 
 def init_libnvinfer_plugins(logger, namespace):
@@ -129,6 +156,7 @@ class ICudaEngine(_OnDevice):
         self._plan, self._logger = plan, logger
         self._weights = ctypes.c_size_t()
         _driver("cuMemAlloc_v2", ctypes.addressof(self._weights), 1024)
+        self._twice, self._touch = (_kernel(self._device, name) for name in ("twice", "touch"))
         self._slots = itertools.cycle(range(128))
         _note(f"engine {self._device}")
         _note(f"plan {plan.get('label')} {self._device}")
@@ -237,7 +265,7 @@ class IExecutionContext(_OnDevice):
         self._check()
         _require(stream > 2, "the default stream was used")
         _require(self._has_scratch, "the context has no working memory")
-        if _driver("standin_is_capturing", stream):
+        if _answer("cuStreamIsCapturing", stream) > 0:
             _require(self._warm, "a capture came before the first run with these shapes")
             self._captured = True
             if self._plan.get("uncapturable"):
@@ -247,7 +275,7 @@ class IExecutionContext(_OnDevice):
         _note(f"profile {self._profile}")
         # A run writes to its context's working memory, so two that overlap are a race.
         if not self._captured:
-            _driver("standin_touch", self._engine._weights.value + 8 * self._slot, stream)
+            _launch(self._engine._touch, 1, stream, self._engine._weights.value + 8 * self._slot)
         return not any(self._run(name, stream) for name in self._plan["outputs"])
 
     def _host_values(self, name):
@@ -261,15 +289,19 @@ class IExecutionContext(_OnDevice):
         if output["op"] == "shape":
             self._host_values(name)[:] = shape
             return 0
+        if output["op"] == "double":
+            count = size // 4
+            return _launch(self._engine._twice, count, stream, self._addresses[name], source, count)
+        if output["op"] == "same":  # A copy, and a kernel for the stand-in to time.
+            _launch(self._engine._twice, 1, stream, self._addresses[name], source, 1)
         if output["op"] != "positives":
-            function = "standin_double" if output["op"] == "double" else "cuMemcpyDtoDAsync_v2"
-            return _driver(function, self._addresses[name], source, size, stream)
+            return _driver("cuMemcpyDtoDAsync_v2", self._addresses[name], source, size, stream)
 
         values = np.empty(shape, np.float32)
         _driver("cuMemcpyDtoHAsync_v2", values.ctypes.data, source, size, stream)
         _driver("cuStreamSynchronize", stream)
         if _POISON in values:
-            _cuda.standin_set_sticky_error(700)
+            _launch(self._engine._touch, 1, stream, 0)
             return _error(self._logger, "an illegal memory access was encountered", 700)
         self._kept = kept = values[values > 0]
         allocator = self._allocators[name]

@@ -12,7 +12,7 @@ from tritoncore.config.schema import ModelConfig
 # Fields that are accepted, so that Triton's configs load, and why each changes nothing.
 NO_EFFECT = {
     "instance_group.host_policy": "instances are not bound to NUMA nodes",
-    "optimization.cuda.output_copy_stream": "outputs are copied on the instance's own stream",
+    "optimization.cuda.output_copy_stream": "each batch in flight has a stream of its own",
     "optimization.eager_batching": "batches are always staged ahead",
     "optimization.gather_kernel_buffer_threshold": "batches are gathered without a kernel",
     "sequence_batching.state.use_growable_memory": "any state may grow",

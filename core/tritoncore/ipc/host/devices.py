@@ -5,6 +5,7 @@ within the card, which has run only on a stand-in driver.
 """
 
 import logging
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,8 @@ class Devices:
         self.codec = TensorCodec(channel.inbound, channel.outbound.put, self._name, self._expect)
         self._channel = channel
         self._has_warned = False
+        self._mappings: dict[bytes, CudaTensor] = {}
+        self._mapping = threading.Lock()
 
     def _name(self, tensor: _Filled | Array) -> Message:
         if isinstance(tensor, _Filled):
@@ -88,12 +91,19 @@ class Devices:
 
     def _copy_in(self, lent: _Lent, device_id: int) -> CudaTensor | None:
         try:
-            handle, offset = ask(self._channel, "export_tensor", lent.token, device_id)
-            source = CudaTensor.open_ipc(handle, device_id).view(offset, lent.shape, lent.dtype)
-            return CudaTensor.copy_of(source, device_id)
+            exported = ask(self._channel, "export_tensor", lent.token, device_id)
+            return CudaTensor.copy_of(self._open(exported, device_id, lent), device_id)
         except ServingError as error:
             self._note_detour(error)
             return None
+
+    def _open(self, exported: Message, device_id: int, like: _Lent | CudaTensor) -> CudaTensor:
+        handle, offset, stays_valid = exported
+        with self._mapping:
+            memory = self._mappings.get(handle) or CudaTensor.open_ipc(handle, device_id)
+            if stays_valid:
+                self._mappings[handle] = memory
+        return memory.view(offset, like.shape, like.dtype)
 
     def hand_over(self, tensor: DeviceTensor) -> _Filled | None:
         """None if it has to go through the host's memory."""
@@ -101,8 +111,8 @@ class Devices:
             return None
         token, gpu = None, tensor.device_id
         try:
-            token, handle, offset = ask(self._channel, "allocate_tensor", tensor.nbytes, gpu)
-            CudaTensor.open_ipc(handle, gpu).view(offset, tensor.shape, tensor.dtype).write(tensor)
+            token, exported = ask(self._channel, "allocate_tensor", tensor.nbytes, gpu)
+            self._open(exported, gpu, tensor).write(tensor)
         except ServingError as error:
             if token is not None:
                 self.drop(token)

@@ -13,6 +13,7 @@ from typing import Any
 
 from tritoncore.backend import Batch, InstanceContext, Tensor
 from tritoncore.backend.fitting import instance_lifetime
+from tritoncore.backend.pipeline import Overlapping
 from tritoncore.config.schema import ModelInstanceGroup
 from tritoncore.devices.heap import release_free_memory
 from tritoncore.errors import ServingError, as_serving_error
@@ -74,6 +75,7 @@ class InstanceInHost:
         self._tasks: set[asyncio.Task[None]] = set()
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.do = self._inbox.put
+        self._run_soon: Callable[[Callable[[], None]], object] = self.do
         self._thread = threading.Thread(target=self._live, name="instance", daemon=True)
         self._thread.start()
         model.hold()
@@ -87,8 +89,8 @@ class InstanceInHost:
 
     def enter(
         self, given: dict[str, Any], file: str, group: bytes, config: bytes, uses_rule: bool
-    ) -> int:
-        """Returns how many batches it takes at once."""
+    ) -> tuple[int, bool]:
+        """Returns how many batches it takes at once, and whether it is a pipeline."""
         model = self._model
         self._thread.name = f"instance {given['name']}"
         model.configure(config, uses_rule)
@@ -106,17 +108,22 @@ class InstanceInHost:
             self._stack.callback(lambda: self._on_loop(lifetime.__aexit__(None, None, None)))
         else:
             instance = self._stack.enter_context(lifetime)
+        self._stack.callback(setattr, self, "_execute", None)
         release_free_memory()  # Loading leaves behind as much as the weights take.
+        if isinstance(instance, Overlapping):
+            self._execute, self._run_soon = instance.run, instance.threads.submit
+            self._stack.callback(instance.threads.shutdown)
+            return instance.max_concurrency, True
         self._execute = instance.execute
         self._is_async = inspect.iscoroutinefunction(instance.execute)
-        return int(getattr(instance, "max_concurrency", 1)) if self._is_async else 1
+        concurrency = int(getattr(instance, "max_concurrency", 1)) if self._is_async else 1
+        return concurrency, False
 
     def leave(self) -> None:
         self._has_left = True
         try:
             if self._is_async:
                 self._on_loop(self._cancel_tasks())
-            self._execute = None
             self._stack.close()
         finally:
             self._model.release()
@@ -133,7 +140,7 @@ class InstanceInHost:
         if self._is_async:
             self._requests.loop.call_soon_threadsafe(self._start_task, number, requests)
         else:
-            self.do(partial(self._run, number, requests))
+            self._run_soon(partial(self._run, number, requests))
 
     def _start_task(self, number: int, requests: list[HostedRequest]) -> None:
         self._tasks.add(task := asyncio.create_task(self._run_async(number, requests)))

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from tritoncore.ipc.portable.wire import Message
 from tritoncore.messages import Parameters, Window
 from tritoncore.tensors import DeviceTensor, Tensor, size_in_bytes
 
-_USUAL = (None, 0, 0, 0, "", False)
+_USUAL = (None, 0, 0, 0, "", False, ())
 
 
 class Requests:
@@ -64,14 +64,15 @@ class Requests:
         requests.clear()
         self.channel.send((wire.EXECUTED, number, results, times))
 
-    def pack(self, tensors: dict[str, Any], stay_on_gpu: bool) -> list[Message]:
+    def pack(self, tensors: dict[str, Any], stay_on_gpu: Container[str]) -> list[Message]:
         """Copies the values. It checks them all first, so that a refusal leaves nothing lent."""
         for name, value in tensors.items():
             if not is_plain(value):
                 tensors[name] = _as_tensor(name, value)
         for name, value in tensors.items():
             if type(value) is not np.ndarray:
-                tensors[name] = (stay_on_gpu and self.devices.hand_over(value)) or value.to_host()
+                filled = name in stay_on_gpu and self.devices.hand_over(value)
+                tensors[name] = filled or value.to_host()
         return self.codec.pack(tensors)
 
     def _cancel(self, key: int) -> None:
@@ -169,10 +170,11 @@ class HostedRequest(Request):
     __slots__ = (
         *("id", "inputs", "outputs", "parameters", "rows", "priority", "timeout_us", "window"),
         *("sequence_id", "sequence_start", "sequence_end", "device_outputs", "cancelled"),
-        *("trace_parent", "key", "credits", "rescheduled", "awaits_return"),
+        *("state_outputs", "trace_parent", "key", "credits", "rescheduled", "awaits_return"),
         *("_requests", "_on_cancel", "_result", "__weakref__"),
     )
     trace_parent: str
+    state_outputs: tuple[str, ...]
     rescheduled: bool
     awaits_return: bool
     """It was rescheduled, and is in the server's queue."""
@@ -187,6 +189,7 @@ class HostedRequest(Request):
         timeout_us: int,
         trace_parent: str,
         device_outputs: bool,
+        state_outputs: tuple[str, ...],
     ) -> None:
         self._requests = requests
         self.key = key
@@ -198,6 +201,7 @@ class HostedRequest(Request):
         self.timeout_us = timeout_us
         self.trace_parent = trace_parent
         self.device_outputs = device_outputs
+        self.state_outputs = state_outputs
         self.cancelled = False
         self._on_cancel: Callable[[], None] | None = None
         self._result: Message | None = None
@@ -310,7 +314,8 @@ class HostedRequest(Request):
         try:
             wanted = {name: outputs[name] for name in self.outputs if name in outputs}
             given = pack_parameters(parameters)
-            return self._requests.pack(wanted, self.device_outputs), given, None
+            staying = wanted if self.device_outputs else self.state_outputs
+            return self._requests.pack(wanted, staying), given, None
         except Exception as error:
             return [], None, pack_error(as_serving_error(error))
 

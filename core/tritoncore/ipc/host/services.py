@@ -46,7 +46,7 @@ class HostServices:
         """A refusal comes as the final response, since the server is not waited for."""
         fields = (
             *map(str, (request.model_name, request.model_version, request.id)),
-            self._requests.pack(dict(request.inputs), stay_on_gpu=True),
+            self._requests.pack(dict(request.inputs), stay_on_gpu=request.inputs),
             list(map(str, request.outputs)),
             pack_parameters(request.parameters),
             request.sequence_id if type(request.sequence_id) is str else int(request.sequence_id),

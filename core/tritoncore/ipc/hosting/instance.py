@@ -46,7 +46,7 @@ class HostedInstance(ChildInstance):
         }
         tenancy.host.instances[number] = self, context.health, self._model
         try:
-            self.max_concurrency = await child.command(
+            self.max_concurrency, self.is_pipelined = await child.command(
                 *("tritoncore_instance", number, tenancy.number, fields, str(context.model_file)),
                 context.group.SerializeToString(),
                 context.model.config.SerializeToString(),

@@ -85,8 +85,6 @@ class HostPool:
             "cpu_budget": backend.cpu_budget,
             "has_one_model": backend.has_one_model,
             "window": (window.count, window.nbytes),
-            "pinned_bytes": self.settings.pinned_memory_pool_byte_size,
-            "idle_bytes": list(self.settings.cuda_memory_pool_byte_size),
             "path": list(map(str, sys.path)),
         }
         command = [sys.executable, "-P", "-u", "-c", _PROGRAM]

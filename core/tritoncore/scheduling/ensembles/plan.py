@@ -1,7 +1,8 @@
 """Which steps of an ensemble a request needs, and how to call one."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -32,6 +33,8 @@ class Step:
     shared: frozenset[str]
     """Those of `reads` that something else reads too."""
     gives_result: bool
+    followers: list["Step"] = field(default_factory=list)
+    """The steps that read its outputs."""
     later_steps_ns: int = 0
     """How long the latest request took after this step had ended."""
 
@@ -86,7 +89,6 @@ class Step:
             job.sequence_id,
             job.sequence_start,
             job.sequence_end,
-            job.device_outputs or not self.gives_result,
             trace_parent=job.trace_parent,
             trace_state=job.trace_state,
             deadline_ns=job.deadline_ns,
@@ -116,6 +118,8 @@ class Step:
         on_response: OnResponse,
         waiting_since: int = 0,
     ) -> Job | None:
+        if model.uses_gpu:
+            request.device_outputs = self._is_read_on_gpu(job)
         rows = model.signature.excess_rows(request.inputs)
         if rows and not (model.decoupled or any(part.is_stateful for part in model.parts())):
             submit = partial(self._submit, model, job, window)
@@ -131,6 +135,14 @@ class Step:
             raise ServingError(f"{error.message}; the step takes {sources}", error.code) from None
         step.later_steps_ns = self.later_steps_ns + job.later_steps_ns
         return step
+
+    def _is_read_on_gpu(self, job: Job) -> bool:
+        """If not, the step downloads a batch's outputs at once, which is far quicker."""
+        if self.gives_result:
+            return job.device_outputs
+        with suppress(ServingError):
+            return any(step.find().reads_device_tensors for step in self.followers)
+        return False
 
     def blame(self, job: Job, error: ServingError) -> ServingError:
         where = f"in ensemble '{job.owner.name}', step {self.number} (model '{self.model}')"
@@ -185,9 +197,6 @@ class Plan:
                 )
             )
         self.first = [step for step in self.steps if step.reads.issubset(self.inputs)]
-        self.followers = {
-            step: [
-                other for other in self.steps if not other.reads.isdisjoint(step.outputs.values())
-            ]
-            for step in self.steps
-        }
+        for each in self.steps:
+            made = each.outputs.values()
+            each.followers = [other for other in self.steps if not other.reads.isdisjoint(made)]

@@ -130,4 +130,4 @@ class _Run:
                 self._parameters = {**(self._parameters or {}), **response.parameters}
             self._ended_at[step] = monotonic_ns()
             self._share.charge(response.outputs.values())
-            self.start(self._plan.followers[step])
+            self.start(step.followers)
