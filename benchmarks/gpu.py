@@ -24,7 +24,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks import report
-from benchmarks.repository import add_model, scratch, tensors
+from benchmarks.bystanders import small_requests
+from benchmarks.repository import BATCHING, add_model, add_python_model, scratch, tensors
 from benchmarks.servers import TIMEOUT, Server, exchange, serve
 from tritoncore.backend.cuda import CudaTensor, Stream, on_device, pinned_empty
 from tritoncore.devices.gpus import inventory
@@ -38,6 +39,7 @@ VARIANTS = {"one instance": ONE, "two instances": ONE.replace("}", "count: 2 }")
 TENSORRT_VARIANTS = {
     "CUDA graphs": ONE + " optimization { cuda { graphs: true } }",
 }
+BUSY = "one instance, beside 64 small requests in flight"
 Step = Callable[[], Any]
 
 
@@ -167,7 +169,7 @@ def main() -> None:
         print(reason)
         sys.exit(SKIPPED)
     variants = VARIANTS | (TENSORRT_VARIANTS if runtime == "tensorrt" else {})
-    rates: dict[str, list[float]] = {title: [] for title in ("bare", *variants)}
+    rates: dict[str, list[float]] = {title: [] for title in ("bare", *variants, BUSY)}
 
     with scratch() as folder:
         source = folder / ("model.pt2" if runtime == "pytorch" else "model.onnx")
@@ -175,6 +177,7 @@ def main() -> None:
         for index, lines in enumerate(variants.values()):
             config = f'backend: "{runtime}" max_batch_size: {BATCH}', tensors(str(WIDTH)), lines
             shutil.copy(source, add_model(folder / "models", f"model{index}", *config))
+        add_python_model(folder / "models", "other", "identity", BATCHING, tensors())
         cache = f"--backend-config=tensorrt,plan-cache-directory={folder / 'cache'}"
         with serve(folder / "models", cache) as server, RUNTIMES[runtime][2](source) as step:
             expected = step().copy()
@@ -183,6 +186,8 @@ def main() -> None:
                 for index, title in enumerate(variants):
                     measured = served_rate(server, f"model{index}", expected, options.seconds)
                     rates[title].append(measured)
+                with small_requests(server, "other", 64):
+                    rates[BUSY].append(served_rate(server, "model0", expected, options.seconds))
 
     medians = {title: statistics.median(rounds) for title, rounds in rates.items()}
     print(f"{LAYERS} dense layers of {WIDTH}, {CLIENTS} HTTP clients; {report.machine()}\n")
