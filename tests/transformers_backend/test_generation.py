@@ -2,10 +2,7 @@
 
 import json
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pydantic
@@ -14,9 +11,24 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.repository import gives, takes, write_model
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.transformers_backend.hub import MINILM, RERANKER, SMOLLM, client_of, folder_of, post
+from tests.transformers_backend.hub import (
+    GPT,
+    MINILM,
+    RERANKER,
+    client_of,
+    folder_of,
+    post,
+    reference,
+    run_rag_example,
+    summary,
+)
 
-SERVED = SMOLLM.replace("/", "--")
+CHAT = "gpt"
+END_TOKEN = "50256"
+TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 QUESTIONS = ["What is the capital of France?", "Count to five.", "Name a colour. " * 80]
 WEATHER = {
     "type": "function",
@@ -38,7 +50,7 @@ def execute(requests):
     for request in requests:
         prompt = request.inputs["text_input"][0].decode()
         sampling = json.loads(request.inputs["sampling_parameters"][0])
-        text = prompt.split("say:")[1].split("<|im_end|>")[0] if "say:" in prompt else None
+        text = prompt.split("say:")[1].split("\\nassistant:")[0] if "say:" in prompt else None
         for letter in text or json.dumps([prompt, sampling]):
             request.send({"text_output": np.array([letter.encode()], object)})
         request.respond()
@@ -51,18 +63,28 @@ class City(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def server(serve, tmp_path_factory):
+def folder(tmp_path_factory):
+    """DistilGPT2, with a chat template."""
+    (folder := tmp_path_factory.mktemp("hub") / CHAT).mkdir()
+    for file in folder_of(GPT).iterdir():
+        (folder / file.name).symlink_to(file)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(serve, folder, tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
     config = (
         'backend: "scripted" model_transaction_policy { decoupled: true }',
         *(takes(name, "BYTES", [1]) for name in ("text_input", "sampling_parameters")),
         gives("text_output", "BYTES", [-1]),
     )
-    tokenizer = f'parameters {{ key: "tokenizer" value {{ string_value: "{folder_of(SMOLLM)}" }} }}'
+    tokenizer = f'parameters {{ key: "tokenizer" value {{ string_value: "{folder}" }} }}'
     write_model(repository, "parrot", *config, tokenizer, files={"script.py": PARROT})
     write_model(repository, "mute", *config, files={"script.py": PARROT})
     return serve(
-        *(f"hf:{name}" for name in (SMOLLM, MINILM, RERANKER)), "--cpu-budget=1", beside=repository
+        *(f"hf:{name}" for name in (folder, MINILM, RERANKER)), "--cpu-budget=1", beside=repository
     )
 
 
@@ -70,37 +92,15 @@ def server(serve, tmp_path_factory):
 def ask(server):
     def create(question=QUESTIONS[0], **options):
         messages = [{"role": "user", "content": question}] if type(question) is str else question
-        options = {"model": SMOLLM, "temperature": 0, "max_tokens": 10} | options
+        options = {"model": CHAT, "temperature": 0, "max_tokens": 10} | options
         return client_of(server).chat.completions.create(messages=messages, **options)
 
     return create
 
 
 @pytest.fixture(scope="module")
-def library():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    folder = folder_of(SMOLLM)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-
-    def generate(text, is_chat=True, **options):
-        messages = [{"role": "user", "content": text}]
-        if is_chat:
-            text = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        prompt = tokenizer(text, return_tensors="pt")
-        given = prompt["input_ids"].shape[1]
-        made = model.generate(**prompt, do_sample=False, max_new_tokens=10, **options)[0, given:]
-        return tokenizer.decode(made, skip_special_tokens=True), given, len(made)
-
-    return generate
-
-
-def summary(answer):
-    usage = answer.usage
-    return answer.choices[0].message.content, usage.prompt_tokens, usage.completion_tokens
+def library(folder):
+    return reference(folder)
 
 
 def texts(answer):
@@ -124,15 +124,20 @@ def test_a_stream_adds_up_to_the_same(ask):
     choices = [chunk.choices[0] for chunk in chunks]
     assert "".join(each.delta.content or "" for each in choices) == texts(whole)[0]
     assert (choices[0].delta.role, len(choices) > 5) == ("assistant", True)
-    assert [each.finish_reason for each in choices[-2:]] == [None, "stop"]
+    assert [each.finish_reason for each in choices[-2:]] == [None, "length"]
     assert (last.usage, last.choices, last.id) == (whole.usage, [], chunks[0].id)
 
 
-def test_stop_strings_and_the_length_end_an_answer(ask):
-    stopped = ask(stop=["zzz", "al of Fr"]).choices[0]
-    assert (stopped.message.content, stopped.finish_reason) == ("The capit", "stop")
-    cut = ask(max_completion_tokens=2, stop="capital of").choices[0]
-    assert (cut.message.content, cut.finish_reason) == ("The capital", "length")
+def test_stop_strings_the_length_and_the_end_token_end_an_answer(ask):
+    def outcome(**options):
+        (choice,) = ask(**options).choices
+        return choice.message.content, choice.finish_reason
+
+    tokens = [each.token for each in ask(logprobs=True).choices[0].logprobs.content]
+    whole, across = "".join(tokens), tokens[1][-1] + tokens[2] + tokens[3][0]
+    assert outcome(stop=["zzz", across]) == (whole.partition(across)[0], "stop")
+    assert outcome(max_completion_tokens=2, stop=across) == ("".join(tokens[:2]), "length")
+    assert outcome(logit_bias={END_TOKEN: 100}) == ("", "stop")
 
 
 def test_a_seed_repeats_its_choices(ask):
@@ -154,7 +159,7 @@ def test_logprobs(ask):
 
 def test_completions(server, library):
     prompts = ["Once upon a time", "1, 2, 3,"]
-    options = {"model": SMOLLM, "prompt": prompts, "temperature": 0, "max_tokens": 10}
+    options = {"model": CHAT, "prompt": prompts, "temperature": 0, "max_tokens": 10}
     create = client_of(server).completions.create
     answer = create(**options, logprobs=1, extra_body={"repetition_penalty": 1.3})
     expected = [library(each, False, repetition_penalty=1.3)[0] for each in prompts]
@@ -166,7 +171,7 @@ def test_completions(server, library):
 
 
 def test_clients_of_tritons_vllm_backend(server, library):
-    path, prompt = f"/v2/models/{SERVED}/generate", "Once upon a time"
+    path, prompt = f"/v2/models/{CHAT}/generate", "Once upon a time"
     parameters = {"stream": False, "temperature": 0, "max_tokens": 10, "stop": ["zzz"]}
     answer = post(server, path, text_input=prompt, parameters=parameters)
     assert answer["text_output"] == prompt + library(prompt, False)[0]
@@ -175,17 +180,17 @@ def test_clients_of_tritons_vllm_backend(server, library):
 
 
 def test_the_rag_example(server):
-    script = (Path(__file__).parents[2] / "examples/rag.py").read_text()
-    command = [sys.executable, "-c", script.replace("127.0.0.1:8000", server.http)]
-    assert "7" in subprocess.check_output([*command, "When does the bakery open?"], text=True)
+    said = run_rag_example(server, "When does the bakery open?", "parrot")
+    assert json.loads(said)[0].startswith("user: The bakery opens at 7 am.")
 
 
-def test_langchain_streams_and_gets_structured_output(server):
+def test_langchain_streams_and_gets_structured_output(server, library):
     from langchain_openai import ChatOpenAI
 
     url = f"http://{server.http}/v1"
-    model = ChatOpenAI(base_url=url, api_key="unused", model=SMOLLM, temperature=0, max_tokens=40)
-    assert "Paris" in "".join(chunk.content for chunk in model.stream(QUESTIONS[0]))
+    model = ChatOpenAI(base_url=url, api_key="unused", model=CHAT, temperature=0, max_tokens=40)
+    streamed = "".join(chunk.content for chunk in model.stream(QUESTIONS[0]))
+    assert streamed.startswith(library(QUESTIONS[0])[0])
     assert isinstance(model.with_structured_output(City).invoke(QUESTIONS[0]), City)
 
 
@@ -227,8 +232,8 @@ def test_a_users_own_model_gets_the_templated_prompt(ask):
     ]
     answer = ask(messages, model="parrot", tools=[CLOCK], stop="x")
     prompt, sampling = json.loads(texts(answer)[0])
-    assert prompt.startswith("<|im_start|>system\nBe brief.\n\nYou may call")
-    assert prompt.endswith("returned: noon<|im_end|>\n<|im_start|>assistant\n")
+    assert prompt.startswith("system: Be brief.\n\nYou may call")
+    assert prompt.endswith("returned: noon\nassistant:")
     assert '<tool_call>{"name": "clock", "arguments": {}}</tool_call>' in prompt
     assert sampling == {"max_tokens": 10, "temperature": 0, "stop": "x"}
     assert answer.usage.completion_tokens > answer.usage.prompt_tokens > 50
@@ -240,11 +245,11 @@ def test_a_users_own_model_gets_the_templated_prompt(ask):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"question": "word " * 9000}, "the prompt has 9031"),
-        ({"question": "a" * 5_000_000}, "maximum context length is 8192"),
+        ({"question": "word " * 2000}, "the prompt has 2007"),
+        ({"question": "a" * 5_000_000}, "maximum context length is 1024"),
         ({"question": []}, "messages"),
         ({"question": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-        ({"max_tokens": 9000}, "may have 9000"),
+        ({"max_tokens": 2000}, "may have 2000"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"logit_bias": {"the": 1}}, "logit_bias"),
@@ -270,15 +275,15 @@ def test_a_client_that_reads_nothing_stalls_nobody_and_its_leaving_frees_its_slo
     server, ask, stream
 ):
     def count(name, **labels):
-        return server.metric(name, model=SERVED, **labels)
+        return server.metric(name, model=CHAT, **labels)
 
     cancelled = count("nv_inference_request_failure", reason="CANCELED")
     started = count("nv_inference_exec_count")
-    fields = {"model": SMOLLM, "prompt": "a", "max_tokens": 8000, "ignore_eos": True}
+    fields = {"model": CHAT, "prompt": "a", "max_tokens": 1000, "ignore_eos": True}
     body = json.dumps(fields | {"stream": stream})
     head = f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", server.ports["http"]), TIMEOUT) as client:
         client.sendall((head + body).encode())
         wait_until(lambda: count("nv_inference_exec_count") > started)
-        assert "Paris" in texts(ask())[0]
+        assert ask(max_tokens=2).usage.completion_tokens == 2
     wait_until(lambda: count("nv_inference_request_failure", reason="CANCELED") == cancelled + 1)
