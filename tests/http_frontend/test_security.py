@@ -203,7 +203,9 @@ def test_mutual_tls_from_start_to_shutdown(launch, repository, tmp_path, transpo
         server.process.terminate()
         assert idle.file.read() == b""
         assert len(reader.file.read()) == int(headers["Content-Length"]) > len(body)
-        assert server.process.wait(TIMEOUT) == 0
+        if transport == "direct":  # uvicorn waits for each client's goodbye.
+            server.process.wait(TIMEOUT)
+    assert server.process.wait(TIMEOUT) == 0
     assert "run out" not in server.log()
 
 

@@ -77,7 +77,9 @@ def cached(name, *steps):
     return folder
 
 
-@pytest.mark.parametrize(("python", "numpy"), [("3.9", "1"), ("3.13", "2")])
+@pytest.mark.parametrize(
+    ("python", "numpy"), [("3.9", "1"), pytest.param("3.13", "2", marks=pytest.mark.slow)]
+)
 def test_another_interpreter_runs_a_model_without_the_servers_packages(
     lab, monkeypatch, python, numpy
 ):

@@ -1,6 +1,7 @@
 from typing import ClassVar
 
 import numpy as np
+import pytest
 import torch
 
 from tests.pytorch_backend.saving import exported, scripted
@@ -17,7 +18,9 @@ class Lookup(torch.nn.Module):
         return {"y": self.table(x[:, 0]), "z": x.neg_()}
 
 
-class TestTorchScriptInAHost(BackendContract):
+class TestTorchScript(BackendContract):
+    settings: ClassVar = {"backend_config": {"pytorch": {"tritoncore.process": "server"}}}
+
     def write_model(self, folder):
         tensors = takes("x", "INT64", [1]), gives("y", "FP32", [1]), gives("z", "INT64", [1])
         config = 'backend: "pytorch" max_batch_size: 4', *tensors
@@ -31,9 +34,12 @@ class TestTorchScriptInAHost(BackendContract):
         return {"x": np.array([[100]])}
 
 
-class TestExportedInTheServer(TestTorchScriptInAHost):
-    settings: ClassVar = {"backend_config": {"pytorch": {"tritoncore.process": "server"}}}
+@pytest.mark.slow  # Each case's host has torch to import.
+class TestTorchScriptInAHost(TestTorchScript):
+    settings: ClassVar = {}
 
+
+class TestExported(TestTorchScript):
     def write_model(self, folder):
         files = exported(Lookup(), torch.ones(2, 1, dtype=torch.int64))
         write_model(folder.parent, folder.name, files=files)

@@ -12,7 +12,6 @@ from tests.tensorrt_backend.flow_cases import *  # noqa: F403
 from tests.tensorrt_backend.flow_cases import PLACES, follow_sequence, load_stateful
 from tests.tensorrt_backend.plans import (
     GRAPHS,
-    VERSIONS,
     TensorRtSession,
     driver_with_tensorrt,
     onnx_graph,
@@ -23,7 +22,7 @@ from tests.tensorrt_backend.plans import (
 from tritoncore.backend import DTYPES
 
 
-@pytest.fixture(scope="module", params=VERSIONS)
+@pytest.fixture(scope="module", params=[pytest.param(10, marks=pytest.mark.slow), 11])
 def running(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tensorrt")
     (folder / "plugin.c").write_text("void getCreators(void) {}")
