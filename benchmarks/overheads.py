@@ -109,6 +109,9 @@ def queued(options: Namespace) -> Rows:
         add_onnx_model(repository, "marker")
         flag = f"--grpc-max-stream-requests={total + 2}"
         with serve(repository, flag) as server, open_stream(server) as stream:
+            # Until a stream has shown how large its answers are, the server reads little of it.
+            stream.send(messages[:1])
+            stream.read(1)
             for depth in [total // 50, total] * options.rounds:
                 before = sum(server.cpu_secs())
                 for start in range(0, total // depth * depth, depth):
