@@ -28,7 +28,12 @@ def hang_a_request(server, pool):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_prints_its_table_and_stops_cleanly(launch, tmp_path, number):
-    server = launch(repository(tmp_path, FINALISES), "--host-policy=gpu_0,numa-node=0")
+    server = launch(
+        repository(tmp_path, FINALISES),
+        "--host-policy=gpu_0,numa-node=0",
+        # The tests themselves may be running under nohup.
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    )
     wait_until(lambda: "is ready" in server.log())
     rows = [line.split() for line in server.log().splitlines()]
     for row in (["echo", "1", "READY"], ["http", server.http], ["grpc", server.grpc]):
