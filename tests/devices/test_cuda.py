@@ -1,11 +1,15 @@
+import runpy
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 from tests.devices.serving import Session
-from tests.devices.standin import Driver
+from tests.devices.standin import ROOT, Driver
 from tests.support.repository import gives, parameter, takes
 from tests.tensorrt_backend.plans import onnx_graph
 
@@ -103,3 +107,18 @@ def test_the_proof_fails_where_no_case_can_run(tmp_path):
     driver.python("scripts/gpu-proof", f"--report={report}", status=1)
     assert "No case passed on a GPU" in report.read_text()
     assert "Hidden from CUDA by CUDA_VISIBLE_DEVICES" in report.read_text()
+
+
+def test_the_bundle_brings_the_tools_that_its_benchmarks_import():
+    def names(requirements):
+        return {Requirement(each).name for each in requirements}
+
+    script = "import sys, benchmarks.gpu, benchmarks.gpu_costs; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT).split()
+    owners = packages_distributions()
+    imported = {name for module in modules for name in owners.get(module, ())}
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    bundled = runpy.run_path(str(ROOT / "scripts/gpu-proof"))["TEST_NEEDS"]
+    assert {"onnx"} <= imported & names(extras["dev"]) <= names(bundled)
