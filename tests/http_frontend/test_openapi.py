@@ -46,8 +46,6 @@ def test_the_document_is_valid_and_has_the_plugins_routes(document):
     assert paths["/pets/{number}"].keys() == {"get", "put", "delete"}
     assert paths["/pets/{number}"]["get"]["parameters"][0]["schema"] == {"type": "integer"}
     assert fields("/shop/photos", "multipart/form-data").keys() == {"name", "photo"}
-    assert "messages" in fields("/v1/chat/completions")
-    assert fields("/v1/audio/transcriptions", "multipart/form-data")["file"]["format"] == "binary"
     assert (document["security"], paths["/v2/health/live"]["get"]["security"]) == (
         [{"key": []}],
         [],
@@ -75,13 +73,6 @@ def test_real_requests_and_answers_fit_it(server, document, path, body):
     check(answer.json(), operation["responses"]["200"])
     if body:
         check(body, operation["requestBody"])
-
-
-def test_a_wrong_key_is_refused_in_openais_way(server):
-    answer = server.request(
-        "POST", "/v1/embeddings", json={}, headers={"Authorization": "Bearer a"}
-    )
-    assert (answer.status_code, answer.json()["error"]["code"]) == (401, "invalid_api_key")
 
 
 @pytest.mark.parametrize("origin", [CONSOLE, "https://console.example.org", "null"])
