@@ -1,12 +1,9 @@
-import runpy
+import os
 import subprocess
 import sys
-import tomllib
-from importlib.metadata import packages_distributions
 
 import numpy as np
 import pytest
-from packaging.requirements import Requirement
 
 from tests.devices.serving import Session
 from tests.devices.standin import ROOT, Driver
@@ -109,16 +106,18 @@ def test_the_proof_fails_where_no_case_can_run(tmp_path):
     assert "Hidden from CUDA by CUDA_VISIBLE_DEVICES" in report.read_text()
 
 
-def test_the_bundle_brings_the_tools_that_its_benchmarks_import():
-    def names(requirements):
-        return {Requirement(each).name for each in requirements}
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_bundle_is_all_that_a_bare_machine_needs(tmp_path):
+    def run(*command, **options):
+        subprocess.run(command, check=True, cwd=tmp_path, **options)
 
-    script = "import sys, benchmarks.gpu, benchmarks.gpu_costs; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT).split()
-    owners = packages_distributions()
-    imported = {name for module in modules for name in owners.get(module, ())}
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
-    bundled = runpy.run_path(str(ROOT / "scripts/gpu-proof"))["TEST_NEEDS"]
-    assert {"onnx"} <= imported & names(extras["dev"]) <= names(bundled)
+    version = f"--python-version=3.{sys.version_info.minor}"
+    run(sys.executable, ROOT / "scripts/gpu-proof", "--bundle=bundle", version)
+    run(sys.executable, "-m", "venv", "host")
+    run("host/bin/pip", "install", "--quiet", "numpy", "cuda-bindings", "nvidia-ml-py")
+    driver = Driver(tmp_path)
+    run("host/bin/python", "bundle/scripts/gpu-proof", "--seconds=1", env=os.environ | driver.env)
+    report = (tmp_path / "gpu-proof.md").read_text()
+    assert "0 failed" in report
+    assert "### copies and crossings" in report
