@@ -38,8 +38,8 @@ class GpuInstance:
         assert instance.device_id is not None
         self._gpu = instance.device_id
         config = instance.model.config
-        self._graph = graph
-        self._takes_strings = bool(_strings(graph.inputs + graph.initializers))
+        self._string_inputs = _strings(graph.inputs + graph.initializers)
+        self._string_outputs = _strings(graph.outputs)
         self._uses_graphs = options.uses_cuda_graphs()
         try:
             self._open(path, options, threads)
@@ -56,15 +56,15 @@ class GpuInstance:
         self._outputs = sorted({*(each.name for each in config.output), *states})
         self._recordings: dict[object, _Recording] = {}
         # While ONNX Runtime captures a graph, the driver refuses other threads' allocations.
-        self.pipeline = Pipeline(instance, overlaps=not (self._uses_graphs or self._takes_strings))
+        self.pipeline = Pipeline(instance, overlaps=not (self._uses_graphs or self._string_inputs))
 
     def _open(self, path: Path, options: ModelOptions, threads: int) -> None:
         session = open_session(path, options, threads, self._gpu, cuda_graphs=self._uses_graphs)
         # Where only operators on the CPU read or write a tensor, a trip to the GPU is a detour.
         self._host_inputs = _on_host(session.get_inputs(), session.get_input_memory_infos())
         self._host_outputs = _on_host(session.get_outputs(), session.get_output_memory_infos())
-        self._host_inputs |= _strings(self._graph.inputs + self._graph.initializers)
-        self._host_outputs |= _strings(self._graph.outputs)
+        self._host_inputs |= self._string_inputs
+        self._host_outputs |= self._string_outputs
         if self._uses_graphs and (on_host := self._host_inputs | self._host_outputs):
             raise ServingError(f"'{min(on_host)}' is read or written on the CPU")
         self._session = session
@@ -76,7 +76,7 @@ class GpuInstance:
         del self._session, self._runner
 
     def execute(self, requests: Batch) -> None:
-        if self._takes_strings:  # A binding cannot.
+        if self._string_inputs:  # A binding cannot take them.
             self._runner.run_batch(requests)
         else:
             self.pipeline.run(requests, partial(self._compute, requests), self._host_inputs)
