@@ -12,6 +12,7 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 GPT = "distilbert/distilgpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHISPER = "openai/whisper-tiny"
+QUESTIONS = ["What is the capital of France?", "Count to five.", "Name a colour. " * 80]
 # Spoken by eSpeak NG.
 SPEECH = Path(__file__).with_name("speech.ogg")
 

@@ -14,6 +14,7 @@ from tests.support.waiting import TIMEOUT, wait_until
 from tests.transformers_backend.hub import (
     GPT,
     MINILM,
+    QUESTIONS,
     RERANKER,
     client_of,
     folder_of,
@@ -29,7 +30,6 @@ TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-QUESTIONS = ["What is the capital of France?", "Count to five.", "Name a colour. " * 80]
 WEATHER = {
     "type": "function",
     "function": {

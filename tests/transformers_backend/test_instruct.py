@@ -6,6 +6,7 @@ import pytest
 
 from tests.transformers_backend.hub import (
     MINILM,
+    QUESTIONS,
     RERANKER,
     SMOLLM,
     client_of,
@@ -16,8 +17,6 @@ from tests.transformers_backend.hub import (
 )
 
 pytestmark = pytest.mark.slow
-
-QUESTIONS = ["What is the capital of France?", "Count to five.", "Name a colour. " * 80]
 
 
 @pytest.fixture(scope="module")
